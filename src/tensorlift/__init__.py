@@ -1,12 +1,15 @@
 """Convert a TensorFlow SavedModel into a faster one that gives the same answers."""
 
+from tensorlift import tpu
 from tensorlift._api import convert, plan, verify
-from tensorlift._errors import InputError, TensorliftError, VerificationError
+from tensorlift._errors import InputError, PlacementError, TensorliftError, VerificationError
 from tensorlift._records.plan import Plan
 from tensorlift._records.report import Report, Verification
+from tensorlift._stage import stage
 
 __all__ = [
     "InputError",
+    "PlacementError",
     "Plan",
     "Report",
     "TensorliftError",
@@ -14,5 +17,7 @@ __all__ = [
     "VerificationError",
     "convert",
     "plan",
+    "stage",
+    "tpu",
     "verify",
 ]

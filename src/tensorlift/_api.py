@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
-from collections.abc import Callable, Sequence
-from typing import Literal
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
 
 from tensorlift._convert.options import Options
 from tensorlift._environment import allow_thread_counts
@@ -12,6 +13,7 @@ from tensorlift._records.plan import Plan
 from tensorlift._records.report import Report, Verification
 
 _Path = str | os.PathLike[str]
+_Value = bool | int | float | str
 _Names = str | Sequence[str] | None
 
 
@@ -24,28 +26,34 @@ def plan(
     inputs: _Names = None,
     outputs: _Names = None,
     batch_size: int = 1,
+    batch_sizes: Sequence[int] | None = None,
+    xla: bool | None = None,
+    keep_on_host: _Names = None,
+    max_stages: int | None = None,
+    precision: Literal["float32", "bfloat16", "float16"] | None = None,
+    layout: bool | None = None,
+    space_to_depth: bool | None = None,
+    byte_packing: bool | None = None,
+    batching: bool | None = None,
+    shapes: Mapping[str, Sequence[int | None]] | None = None,
+    length_buckets: Sequence[int] = (),
+    pad_value: _Value | Mapping[str, _Value] | None = None,
+    compile: bool = False,
+    emit_stablehlo: _Path | None = None,
+    overwrite: bool = False,
     imports: _Names = None,
     allow_unsafe: bool = False,
     progress: Callable[[str], None] | None = None,
 ) -> Plan:
     """Show how a model would be cut into host and device stages. No request is run.
 
-    The arguments are those of `convert`.
+    The arguments are those of `convert`. Costs are for the first of `batch_sizes`, or for
+    `batch_size`. With `compile`, `Plan.fits` says whether the stages fit the TPU.
 
         for stage in tensorlift.plan("model").signatures[0].stages:
             print(stage.name, stage.flops)
     """
-    options = Options(
-        target=target,
-        tags=_names(tags),
-        signatures=_names(signatures),
-        inputs=_names(inputs),
-        outputs=_names(outputs),
-        batch_sizes=(batch_size,),
-        imports=_names(imports),
-        allow_unsafe=allow_unsafe,
-        progress=progress,
-    )
+    options = _options(locals())
     from tensorlift._convert import flow
 
     return flow.plan(os.fspath(src), options)
@@ -62,13 +70,27 @@ def convert(
     outputs: _Names = None,
     batch_sizes: Sequence[int] = (1,),
     threads: int | None = None,
-    xla: bool = False,
+    xla: bool | None = None,
     tune: bool = True,
     recipe: _Path | None = None,
     samples: _Path | None = None,
-    tolerance: float = 1e-4,
+    tolerance: float | None = None,
     strict: bool = False,
     warmup: Literal["generated", "samples", "none"] = "generated",
+    keep_on_host: _Names = None,
+    max_stages: int | None = None,
+    precision: Literal["float32", "bfloat16", "float16"] | None = None,
+    layout: bool | None = None,
+    space_to_depth: bool | None = None,
+    byte_packing: bool | None = None,
+    batching: bool | None = None,
+    batch_timeout_ms: float = 2.0,
+    batch_threads: int | None = None,
+    shapes: Mapping[str, Sequence[int | None]] | None = None,
+    length_buckets: Sequence[int] = (),
+    pad_value: _Value | Mapping[str, _Value] | None = None,
+    compile: bool | None = None,
+    emit_stablehlo: _Path | None = None,
     overwrite: bool = False,
     imports: _Names = None,
     allow_unsafe: bool = False,
@@ -82,21 +104,38 @@ def convert(
     Args:
         src: A SavedModel, a folder of numbered versions, a `.keras` file or a frozen graph.
         dst: The folder to write.
-        target: The hardware to convert for.
+        target: `cpu`, `gpu`, or `tpu-` and one of `tensorlift.tpu.CHIPS`.
         tags: Which graph of a SavedModel; by default the only one, or `serve`.
         signatures: Which signatures to keep; by default all.
         inputs: A frozen graph's inputs; by default its placeholders.
         outputs: A frozen graph's outputs; by default what no other node uses.
-        batch_sizes: The batch sizes to tune for. Others still work.
+        batch_sizes: The batch sizes to tune, batch and compile for. Others still work.
         threads: The threads to tune for; by default all cores.
-        xla: Also try compiling each stage. TF Serving then needs a flag.
+        xla: Compile the stages: by default on a GPU, and on the CPU only if true and faster.
+            TF Serving then needs a flag.
         tune: Time the candidates. False uses fixed rules.
         recipe: An earlier output, whose choices and batch sizes are repeated without timing.
         samples: Requests to verify and tune with, besides those made from the graph.
-        tolerance: The relative L2 error allowed in float outputs.
-        strict: Fail if a signature cannot be exercised, and do not just leave it as it was.
+        tolerance: The relative L2 error allowed in float outputs; by default 1e-4 in float32, and
+            else 2e-2.
+        strict: Fail if a signature cannot be exercised, or a `stage` cannot be one.
         warmup: What goes into the warm-up file, unless the model has one.
-        overwrite: Replace `dst` if it exists.
+        keep_on_host: Globs for op types and node names that stay on the host.
+        max_stages: The most device stages in a signature. The largest are kept.
+        precision: Of the device stages; by default bfloat16 on a TPU, and else float32.
+        layout: Send tensors in shapes that a TPU pads less; by default on a TPU.
+        space_to_depth: Regroup a strided convolution on few channels; by default on a TPU.
+        byte_packing: Send images as bytes; by default on a TPU, and with XLA on a GPU.
+        batching: Let concurrent requests share a stage's call; by default on a TPU.
+        batch_timeout_ms: How long a batch waits to be filled.
+        batch_threads: How many batches of a stage run at once; by default one for each of a TPU
+            host's devices, and else two.
+        shapes: The sizes to compile for, by input, where the model leaves them open.
+        length_buckets: The lengths to pad sequences to, if that leaves the answers equal.
+        pad_value: What the model ignores in a sequence: one value, or one for each input.
+        compile: Run the TPU compiler; by default if the `tpu-compiler` extra is installed.
+        emit_stablehlo: A folder for each device stage as StableHLO, with the weights.
+        overwrite: Replace `dst`, and an earlier folder of StableHLO.
         imports: Modules, or shared libraries, that register the model's custom ops.
         allow_unsafe: Run a model that writes files, runs Python or has assets outside its folder.
         progress: Called with a line of text as each step begins.
@@ -104,27 +143,9 @@ def convert(
     Raises:
         InputError: The model, samples or options cannot be used.
         VerificationError: The answers could not be shown to be unchanged.
+        PlacementError: Next to nothing would run on the device, or a stage does not fit it.
     """
-    options = Options(
-        target=target,
-        tags=_names(tags),
-        signatures=_names(signatures),
-        inputs=_names(inputs),
-        outputs=_names(outputs),
-        batch_sizes=tuple(dict.fromkeys(batch_sizes)),
-        threads=threads,
-        xla=xla,
-        tune=tune,
-        recipe=None if recipe is None else os.fspath(recipe),
-        samples=None if samples is None else os.fspath(samples),
-        tolerance=tolerance,
-        strict=strict,
-        warmup=warmup,
-        overwrite=overwrite,
-        imports=_names(imports),
-        allow_unsafe=allow_unsafe,
-        progress=progress,
-    )
+    options = _options(locals())
     notes = []
     if threads and not allow_thread_counts():
         notes.append(
@@ -146,7 +167,7 @@ def verify(
     outputs: _Names = None,
     batch_sizes: Sequence[int] = (1,),
     samples: _Path | None = None,
-    tolerance: float = 1e-4,
+    tolerance: float | None = None,
     strict: bool = False,
     imports: _Names = None,
     allow_unsafe: bool = False,
@@ -159,22 +180,38 @@ def verify(
     Raises:
         VerificationError: No signature could be exercised, or with `strict` some could not.
     """
-    options = Options(
-        tags=_names(tags),
-        signatures=_names(signatures),
-        inputs=_names(inputs),
-        outputs=_names(outputs),
-        batch_sizes=tuple(dict.fromkeys(batch_sizes)),
-        samples=None if samples is None else os.fspath(samples),
-        tolerance=tolerance,
-        strict=strict,
-        imports=_names(imports),
-        allow_unsafe=allow_unsafe,
-        progress=progress,
-    )
+    options = _options(locals())
     from tensorlift._convert import flow
 
     return flow.verify(os.fspath(original), os.fspath(other), options)
+
+
+def _options(arguments: Mapping[str, Any]) -> Options:
+    given = dict(arguments)
+    for key in given.keys() & {
+        "tags",
+        "signatures",
+        "inputs",
+        "outputs",
+        "imports",
+        "keep_on_host",
+    }:
+        given[key] = _names(given[key])
+    for key in given.keys() & {"recipe", "samples", "emit_stablehlo"}:
+        given[key] = None if given[key] is None else os.fspath(given[key])
+    if given["batch_sizes"] is None:
+        given["batch_sizes"] = [given.get("batch_size", 1)]
+    given["batch_sizes"] = tuple(dict.fromkeys(given["batch_sizes"]))
+    given["length_buckets"] = tuple(sorted(set(given.get("length_buckets") or ())))
+    given["shapes"] = {
+        name: tuple(None if size == -1 else size for size in shape)
+        for name, shape in (given.get("shapes") or {}).items()
+    }
+    pad = given.get("pad_value")
+    named = pad if isinstance(pad, Mapping) else {} if pad is None else {"": pad}
+    given["pad_values"] = {name: str(value) for name, value in named.items()}
+    fields = {field.name for field in dataclasses.fields(Options)}
+    return Options(**{key: value for key, value in given.items() if key in fields})
 
 
 def _names(names: _Names) -> tuple[str, ...]:

@@ -13,7 +13,7 @@ from tensorlift._errors import InputError
 
 # Importing TensorFlow imports JAX and libtpu where they are installed. Left alone, those call a
 # cloud metadata address and send telemetry.
-_OFFLINE = {
+OFFLINE = {
     "JAX_PLATFORMS": "cpu",
     "TPU_SKIP_MDS_QUERY": "1",
     "TPU_WORKER_HOSTNAMES": "localhost",
@@ -32,7 +32,7 @@ def import_tensorflow() -> None:
         return
     if importlib.util.find_spec("tensorflow") is None:
         raise InputError("This needs TensorFlow. Install it: pip install 'tensorlift[cpu]'")
-    for name, value in _OFFLINE.items():
+    for name, value in OFFLINE.items():
         os.environ.setdefault(name, value)
     # Verification sends requests that are meant to fail, and TensorFlow logs each failure.
     quiet = os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") != "0"

@@ -9,5 +9,9 @@ class InputError(TensorliftError, ValueError):
     """A model, file or option cannot be used. Commands exit with 2."""
 
 
+class PlacementError(TensorliftError):
+    """Next to nothing would run on the device, or a stage does not fit. Commands exit with 1."""
+
+
 class VerificationError(TensorliftError):
     """The answers could not be shown to be unchanged. Commands exit with 1."""

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from tensorlift._convert.options import TARGETS
 from tensorlift._errors import InputError
+
+_OPEN_SIZES = ("?", "-1", "none", "null", "batch", "b", "n", "_")
 
 Source = Annotated[
     str,
@@ -14,7 +19,7 @@ Source = Annotated[
         metavar="SRC", help="A SavedModel, a folder of versions, a .keras file or a frozen graph."
     ),
 ]
-Target = Annotated[str, Option(help="The hardware to convert for.")]
+Target = Annotated[str, Option(help=f"The hardware: {', '.join(TARGETS)}.")]
 Tags = Annotated[list[str] | None, Option(help="Which graph. [default: the only one, or serve]")]
 Signatures = Annotated[
     list[str] | None, Option("--signature", help="Keep this signature; repeatable. [default: all]")
@@ -26,7 +31,42 @@ Samples = Annotated[
     str | None,
     Option(help="Requests: .npz, REST JSON, JSON Lines, images, TFRecord, text or a warm-up file."),
 ]
-Tolerance = Annotated[float, Option(help="The relative L2 error allowed in float outputs.")]
+Tolerance = Annotated[
+    float | None,
+    Option(help="The relative L2 error allowed in floats. [default: 1e-4 in float32, else 2e-2]"),
+]
+Xla = Annotated[
+    bool | None,
+    Option(help="Compile stages; on the CPU, where that is faster. [default: on a GPU]"),
+]
+KeepOnHost = Annotated[
+    list[str] | None, Option(metavar="GLOB", help="Op types or node names; repeatable.")
+]
+MaxStages = Annotated[int | None, Option(help="The most device stages in a signature.")]
+Precision = Annotated[
+    str | None, Option(help="float32, bfloat16 or float16. [default: bfloat16 on a TPU]")
+]
+Layout = Annotated[
+    bool | None, Option(help="Send tensors in shapes that pad less. [default: on a TPU]")
+]
+SpaceToDepth = Annotated[
+    bool | None, Option(help="Regroup a strided convolution on few channels. [default: on a TPU]")
+]
+BytePacking = Annotated[
+    bool | None, Option(help="Send images as bytes. [default: on a TPU or GPU]")
+]
+Batching = Annotated[bool | None, Option(help="Batch concurrent requests. [default: on a TPU]")]
+Shapes = Annotated[
+    list[str] | None,
+    Option("--shape", metavar="NAME=SIZES", help="Fix open sizes, as in images=?,224,224,3."),
+]
+LengthBuckets = Annotated[str, Option(help="Pad sequences to these lengths, such as 16,64.")]
+PadValue = Annotated[
+    list[str] | None, Option(metavar="[NAME=]VALUE", help="What to pad with; repeatable.")
+]
+EmitStablehlo = Annotated[
+    str | None, Option(metavar="DIR", help="Write each device stage there, with its weights.")
+]
 Strict = Annotated[bool, Option("--strict", help="Fail if a signature cannot be exercised.")]
 Imports = Annotated[
     list[str] | None, Option("--import", help="A module or .so file with custom ops; repeatable.")
@@ -42,8 +82,35 @@ Json = Annotated[bool, Option("--json", help="Print one JSON document and nothin
 Debug = Annotated[bool, Option("--debug", help="Show tracebacks and TensorFlow's own log.")]
 
 
-def numbers(text: str) -> list[int]:
+def keywords(given: Mapping[str, Any]) -> dict[str, Any]:
+    """A command's arguments, as the function of the same name takes them."""
+    parsed = {key: value for key, value in given.items() if key not in ("as_json", "debug")}
+    for key in parsed.keys() & {"batch_sizes", "length_buckets"}:
+        parsed[key] = None if parsed[key] is None else _numbers(key, parsed[key])
+    if texts := parsed.get("shapes"):
+        parsed["shapes"] = dict(map(_shape, texts))
+        if len(parsed["shapes"]) < len(texts):
+            raise InputError(
+                "--shape names one input twice. For several lengths, use --length-buckets."
+            )
+    if texts := parsed.get("pad_value"):
+        parsed["pad_value"] = dict(
+            text.split("=", 1) if "=" in text else ("", text) for text in texts
+        )
+    return parsed
+
+
+def _numbers(key: str, text: str) -> list[int]:
     try:
         return [int(part) for part in text.replace(",", " ").split()]
     except ValueError as error:
-        raise InputError(f"--batch-sizes is {text!r}. Give numbers, as in 1,8,32.") from error
+        flag = key.replace("_", "-")
+        raise InputError(f"--{flag} is {text!r}. Give numbers, as in 1,8,32.") from error
+
+
+def _shape(text: str) -> tuple[str, list[int | None]]:
+    name, _, sizes = text.rpartition("=")
+    parts = re.split(r"\s*[,x\s]\s*", sizes.strip("[]() ,").lower())
+    if not name or not all(part.isdecimal() or part in _OPEN_SIZES for part in parts):
+        raise InputError(f"--shape is {text!r}. Give an input and sizes, as in images=?,224,224,3.")
+    return name.strip(), [int(part) if part.isdecimal() else None for part in parts]

@@ -15,7 +15,7 @@ import typer
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from tensorlift._errors import InputError, VerificationError
+from tensorlift._errors import InputError, PlacementError, VerificationError
 from tensorlift._records.base import Record
 from tensorlift._report.text import plain
 
@@ -55,7 +55,7 @@ def run(
 
 
 def _explain(error: Exception) -> tuple[str, int]:
-    if isinstance(error, VerificationError):
+    if isinstance(error, VerificationError | PlacementError):
         return str(error), CHECK_FAILED
     if isinstance(error, InputError):
         return str(error), BAD_INPUT

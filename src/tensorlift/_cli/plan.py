@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated
 
-from typer import Option
+from typer import Exit, Option
 
 from tensorlift import _api
 from tensorlift._cli import flags, output
@@ -19,26 +19,33 @@ def plan(
     inputs: flags.Inputs = None,
     outputs: flags.Outputs = None,
     batch_size: Annotated[int, Option(min=1, help="The batch size to estimate costs for.")] = 1,
+    batch_sizes: Annotated[str | None, Option(help="Several, to compile for, such as 1,8.")] = None,
+    xla: flags.Xla = None,
+    keep_on_host: flags.KeepOnHost = None,
+    max_stages: flags.MaxStages = None,
+    precision: flags.Precision = None,
+    layout: flags.Layout = None,
+    space_to_depth: flags.SpaceToDepth = None,
+    byte_packing: flags.BytePacking = None,
+    batching: flags.Batching = None,
+    shapes: flags.Shapes = None,
+    length_buckets: flags.LengthBuckets = "",
+    pad_value: flags.PadValue = None,
+    compile: Annotated[bool, Option("--compile", help="Run the TPU compiler.")] = False,
+    emit_stablehlo: flags.EmitStablehlo = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace earlier StableHLO.")] = False,
     imports: flags.Imports = None,
     allow_unsafe: flags.AllowUnsafe = False,
     as_json: flags.Json = False,
     debug: flags.Debug = False,
 ) -> None:
     """Show the host and device stages, and why each host op is there. Runs no request."""
-    output.run(
-        lambda progress: _api.plan(
-            src,
-            target=target,
-            tags=tags,
-            signatures=signatures,
-            inputs=inputs,
-            outputs=outputs,
-            batch_size=batch_size,
-            imports=imports,
-            allow_unsafe=allow_unsafe,
-            progress=progress,
-        ),
+    given = dict(locals())
+    found = output.run(
+        lambda progress: _api.plan(**flags.keywords(given), progress=progress),
         show_plan,
         as_json=as_json,
         debug=debug,
     )
+    if not found.fits:
+        raise Exit(output.CHECK_FAILED)

@@ -20,7 +20,7 @@ def verify(
     outputs: flags.Outputs = None,
     batch_sizes: flags.BatchSizes = "1",
     samples: flags.Samples = None,
-    tolerance: flags.Tolerance = 1e-4,
+    tolerance: flags.Tolerance = None,
     strict: flags.Strict = False,
     imports: flags.Imports = None,
     allow_unsafe: flags.AllowUnsafe = False,
@@ -28,22 +28,9 @@ def verify(
     debug: flags.Debug = False,
 ) -> None:
     """Compare two models' answers on this machine. Exits with 1 if they differ."""
+    given = dict(locals())
     verification = output.run(
-        lambda progress: _api.verify(
-            original,
-            other,
-            tags=tags,
-            signatures=signatures,
-            inputs=inputs,
-            outputs=outputs,
-            batch_sizes=flags.numbers(batch_sizes),
-            samples=samples,
-            tolerance=tolerance,
-            strict=strict,
-            imports=imports,
-            allow_unsafe=allow_unsafe,
-            progress=progress,
-        ),
+        lambda progress: _api.verify(**flags.keywords(given), progress=progress),
         show_verification,
         as_json=as_json,
         debug=debug,

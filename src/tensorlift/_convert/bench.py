@@ -13,6 +13,7 @@ from tensorlift._convert.options import Options
 from tensorlift._convert.reference import Reference
 from tensorlift._convert.requests.cases import Cases, choose_cases
 from tensorlift._convert.requests.samples import MAX_SAMPLES, read_samples
+from tensorlift._convert.requests.shaping import check_names
 from tensorlift._errors import VerificationError
 from tensorlift._graph.inline import inline_calls
 from tensorlift._graph.model import Model
@@ -45,7 +46,7 @@ def opened(path: str, options: Options) -> Iterator[Source]:
     options.say(f"Reading {path}")
     import_ops(options.imports)
     with tempfile.TemporaryDirectory(prefix="tensorlift-") as scratch:
-        yield open_source(
+        source = open_source(
             path,
             Path(scratch),
             tags=options.tags,
@@ -54,6 +55,8 @@ def opened(path: str, options: Options) -> Iterator[Source]:
             outputs=options.outputs,
             allow_unsafe=options.allow_unsafe,
         )
+        check_names(source.model, options)
+        yield source
 
 
 @contextlib.contextmanager
@@ -69,7 +72,7 @@ def set_up(source: Source, options: Options) -> Iterator[Bench]:
         tempfile.TemporaryDirectory(prefix="tensorlift-") as scratch,
     ):
         options.say("Running the original")
-        cases = choose_cases(flat, session, samples, options.batch_sizes)
+        cases = choose_cases(flat, session, samples, options)
         reference = Reference(source, flat, session, cases)
         for name, own in cases.items():
             refused = sum(not reference.answered(name, request) for request in own.samples)

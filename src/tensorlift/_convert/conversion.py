@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
 import shutil
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from pathlib import Path
 
-from tensorlift._convert import timing
+from tensorlift._convert import planning, timing
 from tensorlift._convert.bench import Bench
+from tensorlift._convert.compiling import Compilers, PlanAgain
 from tensorlift._convert.faults import find_faults, unexplained
 from tensorlift._convert.manifest import Recipe
-from tensorlift._convert.publish import with_assets_inside
+from tensorlift._convert.padding import choose_padding
 from tensorlift._convert.reference import first_problem
 from tensorlift._convert.requests.cases import TIMEOUT
-from tensorlift._convert.staging import STAGES, Staged
-from tensorlift._convert.tune import choose_forms
+from tensorlift._convert.sensitivity import keep_sensitive
+from tensorlift._convert.staging import STAGES, Decisions, Staged
+from tensorlift._convert.tune import choose_forms, is_timed, on_gpu
+from tensorlift._errors import PlacementError, VerificationError
 from tensorlift._graph.ir import Graph
 from tensorlift._graph.meta_graph import read_meta_graph
 from tensorlift._graph.model import Model
 from tensorlift._graph.session import RunError, Session, load
 from tensorlift._graph.tensorflow import tf
 from tensorlift._graph.write import write_model
+from tensorlift._lowering.settings import PASSES, PRECISION
 from tensorlift._passes.pipeline import OPTIONS, SIMPLIFYING, PassError
 from tensorlift._records.report import (
     DroppedPass,
@@ -30,64 +35,64 @@ from tensorlift._records.report import (
     Timing,
     Verification,
 )
+from tensorlift._targets import gpu, tpu
 from tensorlift._targets.cpu import XLA
 
 _BUDGET = 2.0
+_PRECISION_ROUNDS = 5
+_Written = tuple[Verification, dict[Graph, str]]
 
 
 class Conversion:
-    """Call `simplify`, `tune` and `write`, in that order.
-
-    Attributes:
-        dropped: The passes that were left out, and why.
-    """
+    """Call `simplify`, and then `write`."""
 
     staged: Staged
 
-    def __init__(self, bench: Bench, recipe: Recipe) -> None:
+    def __init__(
+        self, bench: Bench, model: Model, recipe: Recipe, decisions: Decisions, compilers: Compilers
+    ) -> None:
         self._bench, self._recipe, self._options = bench, recipe, bench.options
-        self._original = with_assets_inside(bench.source.model)
-        self.dropped = [DroppedPass(name, "the recipe drops it") for name in recipe.dropped_passes]
-        self._left = {
-            name: f"it could not be exercised: {why}"
-            for name, why in bench.reference.not_exercised.items()
-        }
+        self._original, self._decisions, self._compilers = model, decisions, compilers
+        self._settings, self._gpu = bench.options.settings, on_gpu(bench.options)
+        self.dropped, self._left = decisions.dropped, decisions.left
+        self.dropped += [DroppedPass(name, "the recipe drops it") for name in recipe.dropped_passes]
+        for name, why in bench.reference.not_exercised.items():
+            self._left[name] = f"it could not be exercised: {why}"
         self._left |= dict.fromkeys(recipe.unconverted, "the recipe leaves it as it was")
         self._choices: list[StageChoice] = []
         self._timings: dict[str, tuple[Timing, ...]] = {}
 
-    def model(self) -> Model:
-        return self.staged.model(self._left)
-
     def simplify(self) -> None:
         """Simplify and cut the model, dropping each pass that changes an answer."""
         self._options.say("Simplifying, planning and verifying")
+        if self._settings.accelerator and self._left.keys() >= self._original.signatures.keys():
+            name, why = next(iter(self._left.items()))
+            raise VerificationError(f"Nothing was converted: for {name}, {why}. Give --samples.")
+        self._decisions.cuts = {}
         if self._problem(self._stage, ()):
             self._options.say("Looking for the pass that changes the answers")
             self.dropped += find_faults([*SIMPLIFYING, STAGES], partial(self._problem, self._stage))
             self._stage(())
+        if self._options.length_buckets:
+            self._options.say("Seeing whether padding changes the answers")
+            self._bench.notes.extend(choose_padding(self._bench, self._decisions, self._stage))
+            self._stage(())
+        for problem in planning.unhonoured(self.staged) if self._options.strict else ():
+            raise PlacementError(problem)
 
-    def tune(self) -> None:
-        self._choices = choose_forms(self._bench, self.staged, self._recipe.choices)
-
-    def write(self, folder: Path) -> tuple[Verification, dict[Graph, str]]:
-        """Fill `folder` with the fastest model that verifies."""
-        self._options.say("Verifying the result")
-        try:
-            self._install(())
-            result = self._write(folder)
-        except (PassError, RunError):
-            result = None
-        if result is None or not result[0].passed:
-            self._options.say("Looking for the option that changes the answers")
-            self.dropped += find_faults([*OPTIONS, XLA], partial(self._problem, self._install))
-            self._install(())
-            result = self._write(folder)
-        if result[0].passed and (slower := self._slower()):
-            self._left |= dict.fromkeys(slower, "no candidate was faster than the original")
-            result = self._write(folder)
-        if problem := first_problem(result[0]):
-            raise unexplained(problem)
+    def write(self, folder: Path) -> _Written:
+        """Fill `folder` with the fastest model that verifies, and that the compilers take."""
+        with gpu.exact_products() if self._gpu else contextlib.nullcontext():
+            while True:
+                try:
+                    self._choices = choose_forms(self._bench, self.staged, self._recipe.choices)
+                    result = self._write_verified(folder)
+                    self._compilers.compile(self.staged)
+                    break
+                except PlanAgain:
+                    self._stage(())
+        if misfits := self._compilers.misfits(self.staged):
+            raise PlacementError(" ".join(misfits))
         return result
 
     def signature_reports(self) -> tuple[SignatureReport, ...]:
@@ -102,24 +107,61 @@ class Conversion:
             for name in self._original.signatures
         )
 
+    def _write_verified(self, folder: Path) -> _Written:
+        result = self._try(folder)
+        for _ in range(_PRECISION_ROUNDS if PRECISION in self._settings.passes else 0):
+            failed = (
+                [check.name for check in result[0].signatures if check.problems] if result else []
+            )
+            if not keep_sensitive(self._bench, self.staged, failed):
+                break
+            result = self._try(folder)
+        if result is None or not result[0].passed:
+            self._options.say("Looking for the option that changes the answers")
+            for slot in self.staged.slots:
+                slot.float32.clear()
+            suspects = [*OPTIONS, XLA, *(name for name in PASSES if name in self._settings.passes)]
+            self.dropped += find_faults(suspects, partial(self._problem, self._install))
+            self._install(())
+            self._compilers.check(self.staged)
+            result = self._write(folder)
+        if result[0].passed and (slower := self._slower()):
+            self._left |= dict.fromkeys(slower, "no candidate was faster than the original")
+            result = self._write(folder)
+        if problem := first_problem(result[0]):
+            raise unexplained(problem)
+        return result
+
+    def _try(self, folder: Path) -> _Written | None:
+        try:
+            self._install(())
+            if problem := planning.too_little(self.staged, self._options, seen_only=True):
+                raise PlacementError(problem)
+            self._compilers.check(self.staged)
+            self._options.say("Verifying the result")
+            return self._write(folder)
+        except (PassError, RunError):
+            return None
+
     def _without(self, names: Collection[str]) -> set[str]:
         return {*names, *(fault.name for fault in self.dropped)}
 
-    def _stage(self, skip: Collection[str]) -> None:
-        batch_size = self._options.batch_sizes[0]
-        self.staged = Staged(self._original, batch_size, self._without(skip), self._left)
+    def _stage(self, skip: Collection[str] = ()) -> Staged:
+        self.staged = Staged(self._original, self._options, self._decisions, self._without(skip))
+        return self.staged
 
     def _install(self, skip: Collection[str]) -> None:
-        for slot, choice in zip(self.staged.slots, self._choices, strict=True):
-            self.staged.install(slot, choice, self._without(skip))
+        self.staged.install(self._choices, self._without(skip))
 
     def _problem(
-        self, build: Callable[[Collection[str]], None], skip: Collection[str]
+        self, build: Callable[[Collection[str]], object], skip: Collection[str]
     ) -> str | None:
         """What is wrong with the model that `build` makes without the passes in `skip`."""
         try:
             build(skip)
-            with load(self.model(), self._bench.scratch, self._options.threads) as session:
+            model, threads = self.staged.model(), self._options.threads
+            on_device = self._gpu and bool(self._choices)
+            with load(model, self._bench.scratch, threads, on_device) as session:
                 return first_problem(self._check(session))
         except PassError as error:
             return str(error)
@@ -127,31 +169,44 @@ class Conversion:
             return f"the model does not load: {error}"
 
     def _check(self, session: Session) -> Verification:
-        bench = self._bench
-        return bench.reference.check(self.model(), session, self._options.tolerance, bench.scratch)
+        model, tolerance = self.staged.model(), self._options.allowed_error
+        return self._bench.reference.check(model, session, tolerance, self._bench.scratch)
 
-    def _write(self, folder: Path) -> tuple[Verification, dict[Graph, str]]:
+    def _write(self, folder: Path) -> _Written:
         shutil.rmtree(folder)
-        functions = write_model(self.model(), folder)
-        with Session(folder, read_meta_graph(folder, None)[0], self._options.threads) as session:
+        model = self.staged.model()
+        functions = write_model(
+            model, folder, *([tpu.on_tpu(model)] if self._settings.chip else [])
+        )
+        meta_graph = read_meta_graph(folder, None)[0]
+        with Session(folder, meta_graph, self._options.threads, self._gpu) as session:
             verification = self._check(session)
-            timed = self._options.tune and not self._options.recipe
-            if verification.passed and timed and not self._timings:
+            if verification.passed and is_timed(self._options) and not self._timings:
                 self._time(session)
         return verification, functions
 
     def _time(self, session: Session) -> None:
-        for names in self.model().graphs().values():
-            if (name := names[0]) not in self._left:
-                self._options.say(f"Timing {name} against the original")
-                self._timings |= dict.fromkeys(names, self._race(name, session))
+        with self._rival() as rival:
+            for names in self.staged.model().graphs().values():
+                if (name := names[0]) not in self._left:
+                    self._options.say(f"Timing {name} against the original")
+                    self._timings |= dict.fromkeys(names, self._race(name, rival, session))
 
-    def _race(self, name: str, session: Session) -> tuple[Timing, ...]:
+    @contextlib.contextmanager
+    def _rival(self) -> Iterator[Session]:
+        """The original, on the hardware that is being timed."""
+        if not self._gpu:
+            yield self._bench.session
+            return
+        with self._bench.source.load(self._options.threads, gpu=True) as session:
+            yield session
+
+    def _race(self, name: str, *rivals: Session) -> tuple[Timing, ...]:
         # Calls that change state may fill a queue and then block.
         timeout = TIMEOUT if name in self._bench.reference.changes_state else 0
         timings = []
         for size, request in self._bench.cases[name].tuning.items():
-            calls = [rival.bind(name, request, timeout) for rival in (self._bench.session, session)]
+            calls = [rival.bind(name, request, timeout) for rival in rivals]
             try:
                 before, after = timing.race(calls, _BUDGET)
             except tf.errors.OpError:
@@ -160,8 +215,10 @@ class Conversion:
         return tuple(timings)
 
     def _slower(self) -> list[str]:
+        """What the user asked for by name, such as batching, stays even if one call is slower."""
         return [
             name
             for name, timings in self._timings.items()
+            if not self._settings.lowers
             if not timings or not timing.wins([lap.speedup for lap in timings])
         ]

@@ -1,106 +1,148 @@
-"""The three jobs: plan, verify, and convert (read, simplify, plan, tune, verify, publish)."""
+"""Plan, verify, and convert (read, simplify, plan, lower, tune, verify, publish)."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import glob
+from collections.abc import Iterator
 
 from tensorlift import storage
-from tensorlift._convert import manifest, publish
+from tensorlift._convert import emit, manifest, planning, publish
 from tensorlift._convert.bench import Bench, opened, set_up
+from tensorlift._convert.compiling import Compilers
 from tensorlift._convert.conversion import Conversion
+from tensorlift._convert.evidence import evidence, hardware_notes
 from tensorlift._convert.options import Options
-from tensorlift._convert.staging import STAGES, Staged
-from tensorlift._errors import VerificationError
-from tensorlift._graph.source import Source, check_safe_to_run
-from tensorlift._passes.pipeline import PassError
+from tensorlift._convert.staging import Decisions, Staged
+from tensorlift._errors import PlacementError, VerificationError
+from tensorlift._graph.model import Model
+from tensorlift._graph.source import check_safe_to_run
 from tensorlift._records.plan import Plan
 from tensorlift._records.report import Report, Verification
-from tensorlift._targets import cpu
+from tensorlift._targets import gpu, serving, tpu
 from tensorlift.storage._paths import canonical
 
 
 def plan(path: str, options: Options) -> Plan:
-    with opened(path, options) as source:
+    publish.check_emit_path(path, None, options)
+    decisions = Decisions()
+    with (
+        opened(path, options) as source,
+        contextlib.closing(Compilers(source.model, options, decisions)) as compilers,
+    ):
         options.say("Simplifying and planning")
-        skip = {STAGES}
-        while True:
-            try:
-                return _plan(source, Staged(source.model, options.batch_sizes[0], skip), options)
-            except PassError as error:
-                skip.add(error.name)
+        staged = planning.plan_model(source.model, options, decisions, compilers, only_large=False)
+        found = planning.describe(source, staged, options, compilers)
+        with _emitted(staged, options) as notes:
+            notes += hardware_notes(found, options)
+    return dataclasses.replace(found, notes=(*found.notes, *notes))
 
 
 def verify(original: str, other: str, options: Options) -> Verification:
+    options, made_for = manifest.as_converted(other, options)
     with opened(original, options) as source:
         # Flags that make a signature out of a frozen graph mean nothing to its conversion.
         frozen = not storage.is_dir(other) and bool(options.inputs or options.outputs)
         chosen = options if frozen else dataclasses.replace(options, inputs=None, outputs=None)
-        with opened(other, dataclasses.replace(chosen, signatures=None)) as second:
+        tags = tpu.TWIN_TAGS if made_for.startswith("tpu") else options.tags
+        with opened(other, dataclasses.replace(chosen, signatures=None, tags=tags)) as second:
             if not options.allow_unsafe:
                 check_safe_to_run(second)
-            with set_up(source, options) as bench, second.load(options.threads) as session:
+            on_gpu = made_for == "gpu" and gpu.is_present()
+            with set_up(source, options) as bench, second.load(options.threads, on_gpu) as session:
                 options.say("Comparing")
                 found = bench.reference.check(
-                    second.model, session, options.tolerance, bench.scratch
+                    second.model, session, options.allowed_error, bench.scratch
                 )
     if found.passed and all(check.not_exercised for check in found.signatures):
         raise VerificationError(
             f"Nothing could be compared: {found.signatures[0].not_exercised}. Give --samples."
         )
+    if made_for.startswith("tpu"):
+        bench.notes.append("The CPU twin was run, and not the TPU graph.")
     return dataclasses.replace(found, notes=tuple(bench.notes))
 
 
 def convert(path: str, destination: str, options: Options, notes: list[str]) -> Report:
     publish.check_paths(path, destination, options)
-    recipe = manifest.read_recipe(options.recipe) if options.recipe else manifest.Recipe()
+    publish.check_emit_path(path, destination, options)
+    recipe = manifest.read_recipe(options.recipe, options.target)
     if recipe.batch_sizes and recipe.batch_sizes != options.batch_sizes:
         options = dataclasses.replace(options, batch_sizes=recipe.batch_sizes)
         notes.append(
             f"The batch sizes are the recipe's: {', '.join(map(str, recipe.batch_sizes))}."
         )
-    with opened(path, options) as source, set_up(source, options) as bench:
+    with contextlib.ExitStack() as stack:
+        source = stack.enter_context(opened(path, options))
+        model, decisions = publish.with_assets_inside(source.model), Decisions()
+        compilers = stack.enter_context(contextlib.closing(Compilers(model, options, decisions)))
+        if options.settings.accelerator:
+            _look_ahead(model, options, decisions, compilers)
+        bench = stack.enter_context(set_up(source, options))
         bench.notes.extend(notes)
         if options.recipe:
             recipe = recipe.applied_to(source.model, bench.notes)
-        conversion = Conversion(bench, recipe)
+        conversion = Conversion(bench, model, recipe, decisions, compilers)
         conversion.simplify()
-        conversion.tune()
-        with storage.publish_dir(
-            destination, overwrite=options.overwrite, marker="saved_model.pb"
-        ) as folder:
+        with (
+            contextlib.ExitStack() as later,
+            storage.publish_dir(
+                destination, overwrite=options.overwrite, marker="saved_model.pb"
+            ) as folder,
+        ):
             # What is verified and timed is the very folder that is then renamed into place.
             verification, functions = conversion.write(folder)
+            bench.notes.extend(later.enter_context(_emitted(conversion.staged, options)))
             options.say(f"Publishing {destination}")
             publish.carry_files(source.folder, folder)
             warmup = manifest.describe_warmup(folder, publish.write_warmup(bench, folder))
-            report = _report(bench, conversion, verification, destination)
+            plan = planning.describe(source, conversion.staged, options, compilers)
+            report = _report(bench, conversion, plan, verification, destination)
             slots = conversion.staged.slots
-            listing = manifest.build(
-                source.model, report, slots, functions, options.batch_sizes, warmup
-            )
+            listing = manifest.build(source.model, report, slots, functions, options, warmup)
             manifest.write_json(folder / manifest.MANIFEST_FILE, listing)
             stored = {"format_version": manifest.FORMAT_VERSION, **report.to_dict()}
             manifest.write_json(folder / manifest.REPORT_FILE, stored)
     return report
 
 
-def _plan(source: Source, staged: Staged, options: Options) -> Plan:
-    plans = tuple(staged.plans[name] for name in source.model.signatures if name in staged.plans)
-    return Plan(source.path, options.target, source.model.tags, options.batch_sizes[0], plans)
+def _look_ahead(model: Model, options: Options, decisions: Decisions, compilers: Compilers) -> None:
+    """Fail before any request is run: a batch too large for the chip may be so for this host."""
+    options.say("Simplifying and planning")
+    staged = planning.plan_model(model, options, decisions, compilers, only_large=True)
+    if problem := planning.too_little(staged, options) or " ".join(compilers.misfits(staged)):
+        raise PlacementError(problem)
+
+
+@contextlib.contextmanager
+def _emitted(staged: Staged, options: Options) -> Iterator[list[str]]:
+    """Write the StableHLO if it was asked for. It appears only if the block succeeds."""
+    if options.emit_stablehlo is None:
+        yield []
+        return
+    with storage.publish_dir(
+        options.emit_stablehlo, overwrite=options.overwrite, marker=emit.INDEX_FILE
+    ) as folder:
+        yield emit.emit(staged, options, folder)
 
 
 def _report(
-    bench: Bench, conversion: Conversion, verification: Verification, destination: str
+    bench: Bench, conversion: Conversion, plan: Plan, verification: Verification, destination: str
 ) -> Report:
     source, options, notes = bench.source, bench.options, bench.notes
-    xla = cpu.uses_xla(conversion.model())
-    if xla and cpu.uses_xla(source.model):
+    model, tags = conversion.staged.model(), source.model.tags
+    xla = serving.uses_xla(model)
+    compilers = [options.target] if xla else []
+    if options.settings.chip:
+        tags, compilers = tpu.TAGS, ["cpu"] if serving.uses_xla(tpu.on_tpu(model)) else []
+    elif xla and not options.settings.compiled and serving.uses_xla(source.model):
         notes.append(
             "The original already uses XLA, in a part that would be slower or differ without it."
         )
-    elif xla and not options.xla:
+    elif xla and not options.settings.compiled:
         notes.append("The recipe compiles a stage, so TF Serving needs the flag shown below.")
+    notes.extend(hardware_notes(plan, options))
     if glob.has_magic(canonical(destination)):
         notes.append("TensorFlow cannot restore variables from a path with [, * or ? in it.")
     if source.other_tags:
@@ -115,7 +157,9 @@ def _report(
         dropped_passes=tuple(conversion.dropped),
         dropped_attributes=source.model.attributes,
         uses_xla=xla,
-        serving_command=cpu.serving_command(destination, source.model.tags, xla, options.threads),
+        serving_command=serving.serving_command(destination, tags, compilers, options.threads),
         notes=tuple(notes),
-        plan=_plan(source, conversion.staged, options),
+        plan=plan,
+        precision=options.settings.precision,
+        evidence=tuple(evidence(plan, options)),
     )

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorlift import storage
+from tensorlift._convert.options import Options
 from tensorlift._convert.staging import Slot
 from tensorlift._convert.warmup import WARMUP_FILE
 from tensorlift._errors import InputError
@@ -21,6 +22,7 @@ from tensorlift._graph.model import Model
 from tensorlift._graph.source import locate
 from tensorlift._graph.tensorflow import tf
 from tensorlift._records.report import Report, StageChoice
+from tensorlift._targets.cpu import XLA
 
 MANIFEST_FILE = "assets.extra/tensorlift/manifest.json"
 REPORT_FILE = "assets.extra/tensorlift/report.json"
@@ -64,7 +66,7 @@ def build(
     report: Report,
     slots: Sequence[Slot],
     functions: Mapping[Graph, str],
-    batch_sizes: Sequence[int],
+    options: Options,
     warmup: Mapping[str, Any],
 ) -> dict[str, Any]:
     exercised = {check.name for check in report.verification.signatures if not check.not_exercised}
@@ -73,7 +75,10 @@ def build(
         "tensorlift": metadata.version("tensorlift"),
         "tensorflow": tf.__version__,
         "target": report.target,
-        "batch_sizes": list(batch_sizes),
+        "precision": report.precision,
+        "batch_sizes": list(options.batch_sizes),
+        "shapes": {key: list(shape) for key, shape in options.shapes.items()},
+        "length_buckets": list(options.length_buckets),
         "dropped_passes": [fault.name for fault in report.dropped_passes],
         "warmup": warmup,
         "signatures": {
@@ -93,7 +98,10 @@ def build(
 
 
 def _stage(slot: Slot, functions: Mapping[Graph, str]) -> dict[str, Any]:
-    stage, guards = slot.part.stage, slot.guards
+    stage = slot.part.stage
+    guards = [(case.batch_size, case.guard) for case in slot.cases]
+    if not slot.lowered:
+        guards = list(slot.guards(slot.choice.compiled_batch_sizes).items())
     return {
         "name": stage.name,
         "function": functions[slot.call.bodies[0]],
@@ -102,9 +110,10 @@ def _stage(slot: Slot, functions: Mapping[Graph, str]) -> dict[str, Any]:
         "outputs": [spec.to_dict() for spec in stage.outputs],
         "options": list(slot.choice.options),
         "guards": [
-            {"batch_size": size, "shapes": guards[size].shapes, "values": guards[size].values}
-            for size in slot.choice.compiled_batch_sizes
+            {"batch_size": size, "shapes": guard.shapes, "values": guard.values}
+            for size, guard in guards
         ],
+        "lowering": list(slot.lowered.passes) if slot.lowered else [],
     }
 
 
@@ -112,7 +121,26 @@ def write_json(path: Path, document: Mapping[str, Any]) -> None:
     storage.write_bytes(path, json.dumps(document, indent=1).encode() + b"\n")
 
 
-def read_recipe(path: str) -> Recipe:
+def as_converted(path: str, options: Options) -> tuple[Options, str]:
+    """The options with which to verify a model, if `convert` wrote it, and its target."""
+    try:
+        manifest = json.loads(storage.read_bytes(storage.join(locate(path), MANIFEST_FILE)))
+        target, precision = str(manifest["target"]), manifest.get("precision", "float32")
+        sizes = options.batch_sizes if target == "cpu" else map(int, manifest["batch_sizes"])
+        sizes = tuple(dict.fromkeys([*options.batch_sizes, *sizes]))
+        tolerance = dataclasses.replace(options, precision=precision).allowed_error
+        shapes = {key: tuple(shape) for key, shape in manifest.get("shapes", {}).items()}
+        changed = dataclasses.replace(
+            options, batch_sizes=sizes, tolerance=tolerance, shapes=shapes
+        )
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return options, "cpu"
+    return changed, target
+
+
+def read_recipe(path: str | None, target: str) -> Recipe:
+    if not path:
+        return Recipe()
     file = path if path.endswith(".json") else storage.join(locate(path), MANIFEST_FILE)
     if not storage.exists(file):
         raise InputError(f"{file} is missing. --recipe takes a folder that `convert` wrote.")
@@ -120,6 +148,8 @@ def read_recipe(path: str) -> Recipe:
         manifest = json.loads(storage.read_bytes(file))
         if manifest["format_version"] > FORMAT_VERSION:
             raise InputError(f"{file} is from a newer tensorlift. Upgrade, or leave out --recipe.")
+        if manifest["target"] != target:
+            raise InputError(f"{file} is for {manifest['target']}. Pass that as --target.")
         signatures = manifest["signatures"].items()
         return Recipe(
             batch_sizes=tuple(map(int, manifest["batch_sizes"])),
@@ -135,7 +165,7 @@ def read_recipe(path: str) -> Recipe:
 
 
 def _choice(stage: Mapping[str, Any]) -> StageChoice:
-    sizes = tuple(int(guard["batch_size"]) for guard in stage["guards"])
+    sizes = tuple(int(guard["batch_size"]) for guard in stage["guards"] if XLA in stage["options"])
     return StageChoice(str(stage["name"]), tuple(map(str, stage["options"])), sizes, "recipe")
 
 

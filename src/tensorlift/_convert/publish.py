@@ -9,6 +9,7 @@ from pathlib import Path
 from tensorlift import storage
 from tensorlift._convert import warmup
 from tensorlift._convert.bench import Bench
+from tensorlift._convert.emit import INDEX_FILE, WEIGHTS_FILE
 from tensorlift._convert.manifest import MANIFEST_FILE, REPORT_FILE, made_its_warmup
 from tensorlift._convert.options import Options
 from tensorlift._convert.tfrecord import join_records, read_records
@@ -35,14 +36,7 @@ def check_paths(source: str, destination: str, options: Options) -> None:
             f"{destination} lies inside the source {source}. Choose a folder outside it, "
             "or a new version number beside the old."
         )
-    try:
-        check_destination(destination, overwrite=options.overwrite)
-    except FileExistsError as error:
-        raise InputError(f"{destination} exists. Pass --overwrite to replace it.") from error
-    except (PermissionError, NotADirectoryError) as error:
-        raise InputError(
-            f"Cannot write to {destination}. {error.strerror}. Choose a new folder."
-        ) from error
+    _check_destination(destination, options)
     if options.samples and is_within(options.samples, destination):
         raise InputError(f"Replacing {destination} would delete the samples. Move them out first.")
     for name in storage.list_files(destination) if storage.exists(destination) else ():
@@ -52,6 +46,31 @@ def check_paths(source: str, destination: str, options: Options) -> None:
                 f"{destination} holds other models, such as {inner}, and replacing it would "
                 "delete them. Name one model's folder, such as a new version."
             )
+
+
+def check_emit_path(source: str, destination: str | None, options: Options) -> None:
+    """The StableHLO gets a folder of its own, and replaces only an earlier one of its kind."""
+    if (folder := options.emit_stablehlo) is None:
+        return
+    for other in filter(None, (source, destination)):
+        if not folder.strip() or is_within(folder, other) or is_within(other, folder):
+            raise InputError(f"--emit-stablehlo needs a folder of its own, apart from {other}.")
+    held = storage.list_files(folder) if storage.is_dir(folder) else []
+    ours = all(name.endswith(".mlir") or name in (INDEX_FILE, WEIGHTS_FILE) for name in held)
+    if held and not (ours and INDEX_FILE in held):
+        raise InputError(f"{folder} holds other files. Name a new folder for --emit-stablehlo.")
+    _check_destination(folder, options)
+
+
+def _check_destination(destination: str, options: Options) -> None:
+    try:
+        check_destination(destination, overwrite=options.overwrite)
+    except FileExistsError as error:
+        raise InputError(f"{destination} exists. Pass --overwrite to replace it.") from error
+    except (PermissionError, NotADirectoryError) as error:
+        raise InputError(
+            f"Cannot write to {destination}. {error.strerror}. Choose a new folder."
+        ) from error
 
 
 def with_assets_inside(model: Model) -> Model:
@@ -111,8 +130,10 @@ def _drop_stale_records(bench: Bench, file: Path) -> None:
 def _warmup_requests(bench: Bench, name: str) -> list[Request]:
     cases = bench.cases[name]
     if bench.options.warmup == "samples" and cases.samples:
-        return [*cases.tuning.values(), *cases.samples[: warmup.MAX_RECORDS // 20]]
-    return list(cases.generated.values())
+        wanted = {*bench.options.batch_sizes, *cases.tuning}
+        shaped = [request for (_, size), request in cases.shaped.items() if size in wanted]
+        return [*shaped, *cases.samples[: warmup.MAX_RECORDS // 20]]
+    return cases.warmup
 
 
 def _unfit_for_warmup(bench: Bench, name: str) -> str | None:

@@ -79,6 +79,10 @@ class Reference:
         calls = (c for c in self._calls if c.signature == signature and c.request is request)
         return any(not isinstance(call.answer, RunError) for call in calls)
 
+    def answers(self, signature: str) -> list[tuple[Request, Response]]:
+        calls = (call for call in self._calls if call.signature == signature)
+        return [(c.request, c.answer) for c in calls if not isinstance(c.answer, RunError)]
+
     def check(
         self, model: Model, session: Session, tolerance: float, scratch: Path
     ) -> Verification:

@@ -28,7 +28,7 @@ from tensorlift._graph.types import Array
 from tensorlift._passes.freeze import read_only_values
 from tensorlift._passes.pipeline import Pipeline
 from tensorlift._planner.cost import HEAVY
-from tensorlift._targets.cpu import uses_xla
+from tensorlift._targets.serving import uses_xla
 
 _ORDERS = ("ArgMax", "ArgMin", "TopK", "InTopK", "NonMaxSuppression", "CombinedNonMax")
 _THRESHOLDS = frozenset(
@@ -135,7 +135,12 @@ def _is_choice(node: Node) -> bool:
     )
 
 
-def _first_floats(graph: Graph) -> list[Tensor]:
+def smooth_floats(graph: Graph) -> list[Tensor]:
+    """The last floats before any choice: where a small change has only a small effect."""
+    return _first_floats(graph, graph.outputs)
+
+
+def _first_floats(graph: Graph, besides: Sequence[Tensor] = ()) -> list[Tensor]:
     """The floats that feed a choice, or a loop with one in it, and depend on no earlier choice."""
     choices = set(_choices(graph))
     later: set[Node] = set()
@@ -147,6 +152,7 @@ def _first_floats(graph: Graph) -> list[Tensor]:
             later.add(node)
         elif not later.isdisjoint(tensor.node for tensor in node.inputs):
             later.add(node)
+    found += [tensor for tensor in _floats(besides) if tensor.node not in later]
     return list(dict.fromkeys(found))
 
 

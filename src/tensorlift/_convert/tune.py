@@ -7,44 +7,47 @@ import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import numpy as np
-
 from tensorlift._convert import timing
 from tensorlift._convert.bench import Bench
+from tensorlift._convert.capture import Inputs, capture
 from tensorlift._convert.compare import is_float, relative_error
-from tensorlift._convert.requests.cases import TIMEOUT
+from tensorlift._convert.options import Options
 from tensorlift._convert.staging import Slot, Staged
-from tensorlift._graph import frames, types
 from tensorlift._graph.fingerprint import fingerprint
 from tensorlift._graph.ir import Graph
 from tensorlift._graph.model import Model, Signature, positional
 from tensorlift._graph.session import Response, RunError, Session, load
-from tensorlift._graph.types import Array
+from tensorlift._lowering.guard import guarded
 from tensorlift._passes.pipeline import OPTIONS, PassError
 from tensorlift._records.report import Candidate, StageChoice
-from tensorlift._targets import cpu
-from tensorlift._targets.guard import guard_for, guarded
+from tensorlift._targets import cpu, gpu, tpu
 
-_Inputs = dict[int, list[Array]]  # A stage's inputs at each batch size.
 _BUDGET = 1.0
+
+
+def is_timed(options: Options) -> bool:
+    """Whether the target's own hardware is here, to be timed on."""
+    return options.tune and not options.recipe and (options.target == "cpu" or on_gpu(options))
+
+
+def on_gpu(options: Options) -> bool:
+    return options.target == "gpu" and gpu.is_present()
 
 
 def choose_forms(
     bench: Bench, staged: Staged, recipe: Mapping[tuple[str, str], StageChoice]
 ) -> list[StageChoice]:
-    """A choice for each of the slots, which also get their guards."""
+    """A choice for each of the slots, which also get their sightings."""
     options = bench.options
-    timed = options.tune and not options.recipe
+    timed = is_timed(options)
+    settings = options.settings
     compiles = options.xla or any(choice.compiled_batch_sizes for choice in recipe.values())
-    captured = _capture(bench, staged) if timed or compiles else [{}] * len(staged.slots)
+    needed = timed or compiles or settings.needs_shapes or options.emit_stablehlo
+    captured = capture(bench, staged) if needed else [{}] * len(staged.slots)
     choices: list[StageChoice] = []
     seen: dict[tuple[str, ...], StageChoice] = {}
     for slot, inputs in zip(staged.slots, captured, strict=True):
         name = slot.part.stage.name
-        if compiles:
-            slot.guards = {
-                s: guard_for(slot.plain, slot.part.varying, x) for s, x in inputs.items()
-            }
         if timed and inputs:
             key = (
                 name,
@@ -55,45 +58,17 @@ def choose_forms(
                 seen[key] = _Tuner(bench, staged, slot, inputs).run()
             choices.append(seen[key])
         else:
-            compiled = options.xla and cpu.compiles_by_rule(slot.plain)
-            rules = StageChoice(name, cpu.RULE_OPTIONS, tuple(inputs) if compiled else (), "rules")
-            choice = recipe.get((slot.signatures[0], name), rules)
-            choices.append(_Tuner(bench, staged, slot, inputs).confirm(choice))
+            choice = recipe.get((slot.signatures[0], name), by_rules(slot, options, tuple(inputs)))
+            if not settings.accelerator:
+                choice = _Tuner(bench, staged, slot, inputs).confirm(choice)
+            choices.append(choice)
     return choices
 
 
-def _capture(bench: Bench, staged: Staged) -> list[_Inputs]:
-    """Run the model as far as each stage, to see what the stage is really given."""
-    model = staged.model()
-    probes = {}
-    for index, slot in enumerate(staged.slots):
-        graph = model.signatures[slot.signatures[0]].graph
-        # A tensor inside a loop or branch cannot be fetched.
-        if slot.part.graph is graph and not frames.contexts(graph.nodes())[slot.call]:
-            probes[str(index)] = Graph(graph.inputs, slot.call.inputs)
-    captured = [_from_shapes(slot, bench.options.batch_sizes[0]) for slot in staged.slots]
-    if not probes:
-        return captured
-    with load(model.serving(probes), bench.scratch) as session:
-        for label in probes:
-            name = staged.slots[int(label)].signatures[0]
-            keys = model.signatures[name].feeds
-            with contextlib.suppress(RunError):
-                captured[int(label)] = {
-                    size: list(session.run(label, positional(r[k] for k in keys), TIMEOUT).values())
-                    for size, r in bench.cases[name].tuning.items()
-                }
-    return captured
-
-
-def _from_shapes(slot: Slot, batch_size: int) -> _Inputs:
-    """Made-up inputs, for a stage that takes only floats of known shapes."""
-    shapes = [types.static(spec.shape) for spec in slot.part.stage.inputs]
-    if None in shapes or any(tensor.dtype not in types.FLOATS for tensor in slot.part.inputs):
-        return {}
-    random = np.random.default_rng(0)
-    kinds = [types.to_numpy(tensor.dtype) for tensor in slot.part.inputs]
-    return {batch_size: [np.array(random.random(s), k) for s, k in zip(shapes, kinds, strict=True)]}
+def by_rules(slot: Slot, options: Options, batch_sizes: tuple[int, ...] = ()) -> StageChoice:
+    chosen = tpu.RULE_OPTIONS if options.settings.chip else cpu.RULE_OPTIONS
+    compiled = options.xla and cpu.compiles_by_rule(slot.plain)
+    return StageChoice(slot.part.stage.name, chosen, batch_sizes if compiled else (), "rules")
 
 
 @dataclass
@@ -105,9 +80,10 @@ class _Entrant:
 class _Tuner:
     """Tries each option in turn on top of the best form so far, and then compiling."""
 
-    def __init__(self, bench: Bench, staged: Staged, slot: Slot, inputs: _Inputs) -> None:
+    def __init__(self, bench: Bench, staged: Staged, slot: Slot, inputs: Inputs) -> None:
         self._bench, self._staged, self._slot = bench, staged, slot
         self._requests = {size: positional(arrays) for size, arrays in inputs.items()}
+        self._guards = slot.guards(inputs)
         self._candidates: list[Candidate] = []
         self._expected: dict[int, Response] = {}
         self._stack = contextlib.ExitStack()
@@ -125,17 +101,19 @@ class _Tuner:
                     continue
                 if changed and self._challenge((*options, option), changed):
                     options, body = (*options, option), changed
-            sizes = self._compile(options, body) if self._bench.options.xla else ()
+            settings = self._bench.options.settings
+            tries_xla = settings.compiled and not settings.accelerator and self._guards
+            sizes = self._compile(options, body) if tries_xla else ()
         name, tried = self._slot.part.stage.name, tuple(self._candidates)
         return StageChoice(name, options, sizes, "timing", tried)
 
     def confirm(self, choice: StageChoice) -> StageChoice:
         """The choice, without compiling if that fails. Verification may never reach the stage."""
-        if not choice.compiled_batch_sizes or not self._requests:
+        if not choice.compiled_batch_sizes or not self._guards:
             return choice
         with self._stack, contextlib.suppress(PassError):
             body, options = self._staged.form(self._slot, choice.options)
-            if self._admit((*options, cpu.XLA), guarded(body, list(self._slot.guards.values()))):
+            if self._admit((*options, cpu.XLA), guarded(body, list(self._guards.values()))):
                 return choice
         tried = tuple(self._candidates)
         return dataclasses.replace(choice, compiled_batch_sizes=(), candidates=tried)
@@ -151,10 +129,10 @@ class _Tuner:
 
     def _compile(self, options: tuple[str, ...], body: Graph) -> tuple[int, ...]:
         """The batch sizes at which compiling pays. The others will take the fallback."""
-        guards = self._slot.guards
+        guards = self._guards
         _, speedups = self._race((*options, cpu.XLA), guarded(body, list(guards.values())))
         pairs = zip(self._requests, speedups, strict=False)
-        sizes = tuple(size for size, speedup in pairs if timing.wins([speedup]))
+        sizes = tuple(size for size, speedup in pairs if size in guards and timing.wins([speedup]))
         if sizes and len(sizes) < len(guards):  # The guard costs those others something too.
             some = guarded(body, [guards[size] for size in sizes])
             return sizes if self._challenge((*options, cpu.XLA), some) else ()
@@ -190,12 +168,13 @@ class _Tuner:
         return entrant, speedups
 
     def _enter(self, body: Graph) -> _Entrant:
+        options = self._bench.options
+        if options.settings.accelerator and options.settings.compiled and self._guards:
+            body = guarded(body, list(self._guards.values()))  # It will be, whichever wins.
         model = Model({"stage": Signature.of(body)}, producer=self._bench.source.model.producer)
         unload = self._stack.enter_context(contextlib.ExitStack())
-        session = unload.enter_context(
-            load(model, self._bench.scratch, self._bench.options.threads)
-        )
-        return _Entrant(session, unload)
+        loaded = load(model, self._bench.scratch, options.threads, on_gpu(options))
+        return _Entrant(unload.enter_context(loaded), unload)
 
     def _answers(self, entrant: _Entrant) -> dict[int, Response]:
         return {size: entrant.session.run("stage", r) for size, r in self._requests.items()}
@@ -209,6 +188,6 @@ class _Tuner:
             if is_float(expected)
         ]
         worst = max(errors, default=0.0)
-        if worst > self._bench.options.tolerance:
+        if worst > self._bench.options.allowed_error:
             return f"its outputs have a relative error of {worst:.2g}"
         return None

@@ -21,6 +21,10 @@ class Opaque:
     def proto(self) -> Any:
         return AttrValue.FromString(self.data)
 
+    @classmethod
+    def text(cls, value: str) -> Opaque:
+        return cls(AttrValue(s=value.encode()).SerializeToString())
+
 
 def decode(proto: Any, kind: str | None) -> Any:
     """`kind` is the type in the op's definition, such as "list(int)"; private ones have none."""

@@ -108,17 +108,17 @@ class Decoder:
         op = _FAMILY.get(proto.op, proto.op)
         definition = ops.get(op)
         node = Node(op, proto.name, attrs=dict(definition.defaults))
+        foreign = op in (ops.BATCH, ops.TPU_CALL) and ops.GUARD not in proto.attr
+        body_attrs = () if foreign else ops.BODY_ATTRS.get(op, ())
         is_asset = protos is self._protos and proto.name in self._asset_nodes
         for key, value in proto.attr.items():
             if op == "Const" and key == "value" and not is_asset:
                 node.value = ProtoWeight(value.tensor)
             elif key in definition.kinds or (key[0] == "_" and key not in _DROPPED):
-                if key not in ops.BODY_ATTRS.get(op, ()):
+                if key not in body_attrs:
                     node.attrs[key] = attrs.decode(value, definition.kinds.get(key))
                     self._keep_functions(attrs.function_names(value))
-        called = [
-            n for key in ops.BODY_ATTRS.get(op, ()) for n in attrs.function_names(proto.attr[key])
-        ]
+        called = [name for key in body_attrs for name in attrs.function_names(proto.attr[key])]
         node.bodies = tuple(self._body(name, ops.LOWERED in node.attrs) for name in called)
         if op == ops.CALL and self._is_compiled(called[0]):
             node.attrs[ops.COMPILED] = True

@@ -112,6 +112,8 @@ class Editor:
         """
         first = next(tensor for tensor in tensors if tensor).node
         first.name = node.name
+        if ops.MARKED in node.attrs:
+            first.attrs[ops.MARKED] = node.attrs[ops.MARKED]
         inherited = (control for old in (node, *absorbed) for control in old.controls)
         first.controls = list(dict.fromkeys([*first.controls, *inherited]))
         self.redirect(node, tensors, [first])

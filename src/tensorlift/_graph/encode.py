@@ -18,14 +18,14 @@ from tensorlift._graph.names import Names
 from tensorlift._graph.nodedef import fill_node
 from tensorlift._graph.tensorflow import FunctionDef
 
-_INLINE_ELEMENTS = 128
+_ARGUMENT_TYPES = {ops.WHILE: "T", ops.BATCH: "Tcaptured"}
 
 
 def shared_key(node: Node) -> Hashable | None:
     """What identifies a node that lives at the top level, and None for any other node."""
     if node.pinned:
         return node
-    if node.value is not None and node.value.size > _INLINE_ELEMENTS and not node.controls:
+    if node.value is not None and node.value.size > ops.INLINE_ELEMENTS and not node.controls:
         return node.value.digest
     return None
 
@@ -35,6 +35,7 @@ class Encoder:
 
     Attributes:
         functions: The name under which each body was written.
+        shared_names: That of each weight and pinned node, by `shared_key`.
     """
 
     def __init__(
@@ -44,7 +45,7 @@ class Encoder:
         self.names = Names()
         self.functions: dict[Graph, str] = {}
         self._proto, self._library, self._store = proto, library, store
-        self._shared: dict[Hashable, str] = {}
+        self.shared_names: dict[Hashable, str] = {}
         self._written: dict[Hashable, str] = {}
         self._frames = Names()
         self._function_names = Names()
@@ -94,14 +95,14 @@ class Encoder:
     def shared(self, node: Node) -> str:
         """The name of a weight or pinned node at the top level."""
         key = shared_key(node)
-        if key not in self._shared:
+        if key not in self.shared_names:
             if stored := node.value and self._store(node):
-                self._shared[key] = self.add(ancestors([stored.node]), {})[stored.node]
+                self.shared_names[key] = self.add(ancestors([stored.node]), {})[stored.node]
             else:
                 given = self.add([constant(weight).node for weight in node.made_from], {})
-                name = self._shared[key] = self.names.take(node.name)
+                name = self.shared_names[key] = self.names.take(node.name)
                 self._fill(self._proto.node.add(name=name, input=given.values()), node, {})
-        return self._shared[key]
+        return self.shared_names[key]
 
     def _name(self, node: Node, named: Mapping[Node, str]) -> str:
         """A reserved name goes to the first node that claims it."""
@@ -123,7 +124,7 @@ class Encoder:
     def _fill(self, proto: Any, node: Node, overrides: dict[str, Any]) -> None:
         lifted = self._lifted_by(node)
         if lifted:
-            listed = "T" if node.op == ops.WHILE else "Tin"
+            listed = _ARGUMENT_TYPES.get(node.op, "Tin")
             overrides[listed] = node.attrs[listed] + tuple(n.dtypes[0] for n in lifted.values())
             if node.op == ops.WHILE and node.attrs["output_shapes"]:
                 shapes = tuple(n.value.shape if n.value else () for n in lifted.values())
@@ -135,7 +136,7 @@ class Encoder:
         if not node.bodies:
             return
         if not is_stateful(node):
-            proto.op = ops.STATELESS[node.op]
+            proto.op = ops.STATELESS.get(node.op, node.op)
         names = [self._function(node, body, lifted) for body in node.bodies]
         if node.op == ops.CASE:
             for name in names:
@@ -171,8 +172,8 @@ class Encoder:
         for node in inner:
             proto = function.node_def.add(name=labels[node])
             self._fill(proto, node, {})
-            proto.input.extend(map(text, node.inputs))
-            proto.input.extend(outer[key] for key in self._lifted_by(node))
+            lifted_here = [outer[key] for key in self._lifted_by(node)]
+            proto.input.extend(_with_lifted(node, list(map(text, node.inputs)), lifted_here))
             proto.input.extend(f"^{labels[control]}" for control in node.controls)
         returned = [(text(tensor), tensor.dtype) for tensor in body.outputs]
         if caller.op == ops.WHILE and body is caller.bodies[1]:
@@ -181,7 +182,8 @@ class Encoder:
             output = signature.output_arg.add(name=names.take(f"output_{index}"), type=dtype)
             function.ret[output.name] = source
         for effect in dict.fromkeys(body.effects):
-            if effect not in given:
+            # A TPU cluster has a node for its status, which nothing waits for.
+            if effect not in given and effect.op != "TPUCompilationResult":
                 signature.control_output.append(labels[effect])
                 function.control_ret[labels[effect]] = labels[effect]
         signature.is_stateful = any(map(is_stateful, inner))
@@ -208,4 +210,10 @@ class Encoder:
 
 def _edges(node: Node, names: Mapping[Node, str], extra: Iterable[str]) -> list[str]:
     inputs = [f"{names[source]}:{port}" if port else names[source] for source, port in node.inputs]
-    return [*inputs, *extra, *dict.fromkeys(f"^{names[control]}" for control in node.controls)]
+    waits = dict.fromkeys(f"^{names[control]}" for control in node.controls)
+    return [*_with_lifted(node, inputs, extra), *waits]
+
+
+def _with_lifted(node: Node, inputs: Sequence[str], lifted: Iterable[str]) -> list[str]:
+    end = len(inputs) - (node.op == ops.TPU_CALL)  # Its ordinal stays last.
+    return [*inputs[:end], *lifted, *inputs[end:]]

@@ -17,7 +17,7 @@ def inline_calls(graph: Graph) -> bool:
 
 
 def inline_calls_with(editor: Editor) -> None:
-    for node in editor.nodes(ops.CALL, ops.IF):
+    for node in editor.nodes(ops.CALL, ops.IF, ops.BATCH):
         if node.attrs.get(ops.GUARD) or (node.op == ops.CALL and not node.compiled):
             body = node.bodies[-1]  # A guard's last branch is its uncompiled fallback.
             inline_calls(body)
@@ -26,6 +26,10 @@ def inline_calls_with(editor: Editor) -> None:
 
 def inline(editor: Editor, node: Node, body: Graph) -> None:
     """Replace `node` by a copy of `body`, keeping the order of effects."""
+    if ops.MARKED in node.attrs:
+        body = body.copy()
+        for inner in (inner for inner in body.nodes() if not inner.pinned):
+            inner.attrs[ops.MARKED] = node.attrs[ops.MARKED]
     # In a TF1 branch, a call runs only if all of its inputs are live. So must all of its body.
     waits = list(node.controls)
     if editor.has_switches:

@@ -71,6 +71,12 @@ class Node:
     def compiled(self) -> bool:
         return bool(self.attrs.get(ops.COMPILED))
 
+    def become(self, result: Tensor) -> None:
+        """Turn into a copy of the new node that makes `result`, keeping name, waits and users."""
+        new = result.node
+        self.op, self.inputs, self.attrs = new.op, list(new.inputs), dict(new.attrs)
+        self.dtypes, self.value, self.bodies = new.dtypes, new.value, new.bodies
+
     def sources(self) -> list[Node]:
         """The nodes that this one waits for."""
         return [tensor.node for tensor in self.inputs] + self.controls
@@ -82,7 +88,9 @@ class Node:
 
     @property
     def arguments(self) -> list[Tensor]:
-        """The inputs that go to the bodies: all but a branch's selector."""
+        """The inputs that go to the bodies: all but a branch's selector and a TPU's ordinal."""
+        if self.op == ops.TPU_CALL:
+            return self.inputs[:-1]
         return self.inputs[1:] if self.op in (ops.IF, ops.CASE) else self.inputs
 
 
@@ -107,6 +115,10 @@ class Graph:
         self.inputs = list(inputs)
         self.sink = Node("Sink", "sink", list(outputs), list(effects))
         self.input_shapes: Sequence[Shape] | None = None
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        return [node[0] for node in self.inputs]
 
     @property
     def outputs(self) -> list[Tensor]:
@@ -254,6 +266,30 @@ def call(body: Graph, inputs: Sequence[Tensor], name: str = "") -> Node:
     node = make(ops.CALL, *inputs, name=name or body.name, Tout=output_dtypes(body))
     node.bodies = (body,)
     return node
+
+
+def inputs_like(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """A new placeholder for each tensor."""
+    return [placeholder(tensor.dtype, name=tensor.node.name)[0] for tensor in tensors]
+
+
+def function(inputs: Iterable[Tensor], outputs: Iterable[Tensor], name: str = "graph") -> Graph:
+    """The graph from these placeholders to these outputs."""
+    return Graph([tensor.node for tensor in inputs], outputs, name=name)
+
+
+def cast(tensor: Tensor, dtype: int) -> Tensor:
+    if tensor.dtype == dtype:
+        return tensor
+    return apply("Cast", tensor, name=f"{tensor.node.name}/cast", DstT=dtype)
+
+
+def reshape(tensor: Tensor, *sizes: int) -> Tensor:
+    return apply("Reshape", tensor, constant(sizes))
+
+
+def transpose(tensor: Tensor, *order: int) -> Tensor:
+    return apply("Transpose", tensor, constant(order))
 
 
 def output_dtypes(graph: Graph) -> tuple[int, ...]:

@@ -15,8 +15,10 @@ def fill_node(proto: Any, node: Node, overrides: Mapping[str, Any] | None = None
     proto.op = node.op
     for key, value in {**node.attrs, **(overrides or {})}.items():
         kind = definition.kinds.get(key)
+        if key == ops.ON_HOST:
+            proto.device = "/device:CPU:0"
         # Python code that imports a graph reads type and shape attributes without defaults.
-        if kind in ("type", "shape") or definition.defaults.get(key, ...) != value:
+        elif kind in ("type", "shape") or definition.defaults.get(key, ...) != value:
             attrs.encode(value, kind, proto.attr[key])
     if node.value is not None:
         node.value.encode(proto.attr["value"].tensor)

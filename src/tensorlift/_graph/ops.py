@@ -12,6 +12,8 @@ from tensorlift._graph.tensorflow import op_def
 
 # In a graph, each family has one name. The encoder picks the stateless twin where it can.
 CALL, IF, CASE, WHILE = "StatefulPartitionedCall", "If", "Case", "While"
+# These have bodies only where a conversion made them. A source's own are carried along unread.
+BATCH, TPU_CALL = "BatchFunction", "TPUPartitionedCall"
 STATELESS = {
     CALL: "PartitionedCall",
     IF: "StatelessIf",
@@ -23,12 +25,34 @@ BODY_ATTRS = {
     IF: ("then_branch", "else_branch"),
     CASE: ("branches",),
     WHILE: ("cond", "body"),
+    BATCH: ("f",),
+    TPU_CALL: ("f",),
 }
 COMPILED = "_XlaMustCompile"
 LOWERED = "_lower_using_switch_merge"
 NOT_INLINED = "_noinline"
-GUARD = "_tensorlift_guard"
+GUARD = "_tensorlift_guard"  # On a branch or batch that may be replaced by its last body.
+PROGRAM = "_tensorlift_program"  # On the call of what runs on the device.
+FALLBACK = "_tensorlift_fallback"  # On the call of what runs in its place.
+MARKED = "_tensorlift_stage"  # On each op of a function that the user made a stage.
+ON_HOST = "_tensorlift_on_host"  # Not written as an attribute, but as the node's device.
 
+INLINE_ELEMENTS = 128  # A larger constant is a weight, and is stored once for all who use it.
+
+ROUNDING = frozenset({"Ceil", "Floor", "FloorDiv", "FloorMod", "Rint", "Round"})
+ELEMENTWISE = ROUNDING | {
+    *("Abs", "Acos", "Acosh", "Add", "AddN", "AddV2", "Angle", "Asin", "Asinh", "Atan", "Atan2"),
+    *("Atanh", "BiasAdd", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Bucketize", "Cast"),
+    *("ClipByValue", "Complex", "ComplexAbs", "Conj", "Cos", "Cosh", "Digamma", "Div", "DivNoNan"),
+    *("Elu", "Equal", "Erf", "Erfc", "Erfinv", "Exp", "Expm1", "FakeQuantWithMinMaxArgs"),
+    *("FakeQuantWithMinMaxVars", "Greater", "GreaterEqual", "Identity", "Imag", "Inv", "Invert"),
+    *("IsFinite", "IsInf", "IsNan", "LeakyRelu", "LeftShift", "Less", "LessEqual", "Lgamma", "Log"),
+    *("Log1p", "LogicalAnd", "LogicalNot", "LogicalOr", "Maximum", "Minimum", "Mod", "Mul"),
+    *("MulNoNan", "Neg", "NotEqual", "Pow", "Real", "RealDiv", "Reciprocal", "Relu", "Relu6"),
+    *("RightShift", "Rsqrt", "Select", "SelectV2", "Selu", "Sigmoid", "Sign", "Sin", "Sinh"),
+    *("Softplus", "Softsign", "Sqrt", "Square", "SquaredDifference", "StopGradient", "Sub", "Tan"),
+    *("Tanh", "TruncateDiv", "TruncateMod", "Xdivy", "Xlog1py", "Xlogy"),
+}
 SHAPE_ONLY = frozenset({"OnesLike", "Rank", "Shape", "ShapeN", "Size", "ZerosLike"})
 ENTER = frozenset({"Enter", "RefEnter"})
 EXIT = frozenset({"Exit", "RefExit"})

@@ -8,7 +8,7 @@ from typing import Any
 
 from tensorlift import checkpoint
 from tensorlift._graph import types
-from tensorlift._graph.encode import Encoder
+from tensorlift._graph.encode import Encoder, shared_key
 from tensorlift._graph.ir import Node, Tensor, ancestors, apply, constant, copy_nodes, make
 from tensorlift._graph.model import Model
 from tensorlift._graph.names import Names
@@ -18,6 +18,20 @@ from tensorlift._graph.weights import StoredWeight, Weight
 _V2_FORMAT = 2
 
 
+def variable_for(weight: Weight, name: str, kind: str) -> tuple[Node, Node]:
+    """A new variable that holds the weight, and the node that restores it."""
+    shared_name = f"{kind}_{weight.digest[:32]}".encode()
+    handle = make(
+        "VarHandleOp",
+        name=f"{name}/variable",
+        dtype=weight.dtype,
+        shape=weight.shape,
+        shared_name=shared_name,
+    )
+    handle.pinned = True
+    return handle, make("AssignVariableOp", handle[0], constant(weight, name=name))
+
+
 class Saver:
     """Collects the model's own state that is still in use, and the weights too large to embed."""
 
@@ -25,7 +39,8 @@ class Saver:
         self._large = large
         self._state = list(dict.fromkeys(node for node in nodes if node.pinned))
         self._restorers = [node for state in self._state for node in model.restorers.get(state, [])]
-        self._spilled: set[Node] = set()
+        self._spilled: dict[str, Node] = {}
+        self._keys: dict[Tensor, str] = {}
 
     def read_from_variable(self, node: Node) -> Tensor | None:
         """A read of a new variable that holds this constant, if it is a large one."""
@@ -33,33 +48,29 @@ class Saver:
         if weight is None or weight.digest not in self._large or weight.dtype == types.VARIANT:
             return None
         # Only ever read whole: ResourceGather would make every later read copy the buffer.
-        handle = make(
-            "VarHandleOp",
-            name=f"{node.name}/variable",
-            dtype=weight.dtype,
-            shape=weight.shape,
-            shared_name=f"weight_{weight.digest[:32]}".encode(),
-        )
-        handle.pinned = True
-        source = constant(weight, name=node.name)
-        self._state.append(handle)
-        self._spilled.add(source.node)
-        self._restorers.append(make("AssignVariableOp", handle[0], source))
+        if weight.digest not in self._spilled:
+            handle, restorer = variable_for(weight, node.name, "weight")
+            self._spilled[weight.digest] = handle
+            self._state.append(handle)
+            self._restorers.append(restorer)
+        handle = self._spilled[weight.digest]
         return apply("ReadVariableOp", handle[0], name=node.name, dtype=weight.dtype)
 
-    def write(self, encoder: Encoder, meta_graph: Any, prefix: Path) -> None:
-        """Write the checkpoint, and add the saver and the list of variables to the graph."""
+    def write(self, prefix: Path) -> None:
+        """Write the checkpoint, once every graph has been encoded."""
         prefix.parent.mkdir(parents=True, exist_ok=True)
-        path = make("PlaceholderWithDefault", _strings(b""), name="saver/filename", shape=())[0]
-        restore = make("NoOp", name="saver/restore")
-        keys: dict[Tensor, str] = {}
         with checkpoint.create(prefix) as writer:
             names = Names()
-            order = ancestors(self._restorers)
-            for node in order:
-                if node.value and (isinstance(node.value, StoredWeight) or node in self._spilled):
-                    keys[node[0]] = names.take(node.name)
-                    _store(writer, keys[node[0]], node.value)
+            for node in ancestors(self._restorers):
+                if node.value and (isinstance(node.value, StoredWeight) or shared_key(node)):
+                    self._keys[node[0]] = names.take(node.name)
+                    _store(writer, self._keys[node[0]], node.value)
+
+    def add_to(self, encoder: Encoder, meta_graph: Any) -> None:
+        """Add the ops that restore and save the checkpoint, and the list of variables."""
+        path = make("PlaceholderWithDefault", _strings(b""), name="saver/filename", shape=())[0]
+        restore = make("NoOp", name="saver/restore")
+        keys, order = self._keys, ancestors(self._restorers)
         reads = {tensor: _restored(path, key, tensor.dtype) for tensor, key in keys.items()}
         copies = copy_nodes(order, reads)
         restore.controls = [copies[node] for node in self._restorers]

@@ -39,15 +39,18 @@ class RunError(Exception):
 
 
 class Session:
-    """One load of a model, with its own variables and tables. It runs on the CPU."""
+    """One load of a model, with its own variables and tables. It uses a GPU only if told to."""
 
-    def __init__(self, folder: Path, meta_graph: Any, threads: int | None = None) -> None:
+    def __init__(
+        self, folder: Path, meta_graph: Any, threads: int | None = None, gpu: bool = False
+    ) -> None:
         self._signatures = {
             name: (tensor_names(definition.inputs), tensor_names(definition.outputs))
             for name, definition in protos.signature_defs(meta_graph).items()
         }
         self._calls: dict[tuple[Any, ...], Any] = {}
-        config = ConfigProto(allow_soft_placement=True, device_count={"GPU": 0})
+        config = ConfigProto(allow_soft_placement=True, device_count={"GPU": int(gpu)})
+        config.gpu_options.allow_growth = True
         if threads:
             config.intra_op_parallelism_threads = config.inter_op_parallelism_threads = threads
             config.use_per_session_threads = True
@@ -125,12 +128,14 @@ def _plain_name(folder: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def load(model: Model, scratch: Path, threads: int | None = None) -> Iterator[Session]:
+def load(
+    model: Model, scratch: Path, threads: int | None = None, gpu: bool = False
+) -> Iterator[Session]:
     """Write a model to a temporary folder and load it from there."""
     folder = Path(tempfile.mkdtemp(dir=scratch))
     try:
         write_model(model, folder)
-        with Session(folder, protos.read_meta_graph(folder, None)[0], threads) as session:
+        with Session(folder, protos.read_meta_graph(folder, None)[0], threads, gpu) as session:
             yield session
     finally:
         shutil.rmtree(folder, ignore_errors=True)

@@ -34,9 +34,11 @@ def expected(graph: Graph, input_shapes: Sequence[Shape]) -> dict[Tensor, Shape]
     return infer(graph.nodes(), inputs, believe=True) or proved(graph)
 
 
-def declared(graph: Graph, batch_size: int) -> list[Shape]:
-    """The shapes of a signature's placeholders, with an open first dimension filled in."""
-    shapes: list[Shape] = [node.attrs["shape"] for node in graph.inputs]
+def declared(
+    graph: Graph, batch_size: int, fixed: Mapping[int, Shape] | None = None
+) -> list[Shape]:
+    """The shapes of a signature's inputs, or `fixed` ones, with an open first dimension filled."""
+    shapes = [(fixed or {}).get(i, node.attrs["shape"]) for i, node in enumerate(graph.inputs)]
     return [(batch_size, *shape[1:]) if shape and shape[0] is None else shape for shape in shapes]
 
 

@@ -41,10 +41,10 @@ class Source:
     model: Model
     other_tags: Sequence[str]
 
-    def load(self, threads: int | None = None) -> Session:
+    def load(self, threads: int | None = None, gpu: bool = False) -> Session:
         """A fresh load of the files as they are, untouched by our reader and writer."""
         try:
-            return Session(self.folder, self.meta_graph, threads)
+            return Session(self.folder, self.meta_graph, threads, gpu)
         except RunError as error:
             raise InputError(
                 f"TensorFlow cannot load {self.path}: {error} Check that it was copied whole, "

@@ -11,6 +11,7 @@ from tensorlift._environment import import_tensorflow
 import_tensorflow()
 
 import tensorflow as tf
+from tensorflow.compiler.xla import xla_data_pb2 as xla_data
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.graph_pb2 import GraphDef
@@ -35,10 +36,12 @@ __all__ = [
     "VariableDef",
     "kernel_defs",
     "make_callable",
+    "marking_ops",
     "op_def",
     "register_xla_kernels",
     "run_op",
     "tf",
+    "xla_data",
 ]
 
 
@@ -67,6 +70,11 @@ def run_op(op: str, inputs: Sequence[tuple[Any, int]], attrs: Sequence[Any], out
             op.encode(), outputs, tensors, tuple(attrs), context.context()
         )
         return [result.numpy() for result in results]
+
+
+def marking_ops(attribute: str, text: str) -> Any:
+    """A context in which each new op of the graph being traced gets this attribute."""
+    return tf.compat.v1.get_default_graph()._attr_scope({attribute: AttrValue(s=text.encode())})
 
 
 def make_callable(session: Any, options: Any) -> Any:

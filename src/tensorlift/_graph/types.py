@@ -14,10 +14,10 @@ Array = NDArray[Any]
 # None is an unknown rank, and None within is an unknown size.
 Shape = tuple[int | None, ...] | None
 
-FLOAT32, FLOAT64, INT32, STRING, INT64, BOOL = 1, 2, 3, 7, 9, 10
-BFLOAT16, FLOAT16, RESOURCE, VARIANT = 14, 19, 20, 21
+FLOAT32, FLOAT64, INT32, UINT8, STRING, INT64, BOOL = 1, 2, 3, 4, 7, 9, 10
+BFLOAT16, COMPLEX128, FLOAT16, RESOURCE, VARIANT = 14, 18, 19, 20, 21
 FLOATS = frozenset({FLOAT32, FLOAT64, BFLOAT16, FLOAT16})
-INTEGERS = frozenset({INT32, 4, 5, 6, INT64, 17, 22, 23})
+INTEGERS = frozenset({INT32, UINT8, 5, 6, INT64, 17, 22, 23})
 NUMBERS = FLOATS | INTEGERS | {BOOL}
 REFERENCE = 100  # Added to a type for the output of a TF1 variable.
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorlift import storage
 from tensorlift._graph import types
 from tensorlift._graph.tensorflow import tf
 from tensorlift._graph.types import Array
@@ -107,5 +108,35 @@ class StoredWeight(Weight):
 
     def _identity(self) -> Iterator[bytes]:
         if self.nbytes > LARGE:
-            return iter([repr(("stored", self._key, self._region)).encode()])
+            # The index holds each tensor's crc, so retrained weights get another digest.
+            index = storage.read_bytes(f"{self._checkpoint.prefix}.index")
+            return iter([repr(("stored", self._key, self._region)).encode(), index])
         return super()._identity()
+
+
+class RoundedWeight(Weight):
+    """Another weight in a narrower float type. It is rounded as it is read."""
+
+    def __init__(self, source: Weight, dtype: int) -> None:
+        super().__init__(dtype, source.shape)
+        self._source = source
+
+    def array(self) -> Array:
+        return self._round(self._source.array())
+
+    def chunks(self) -> Iterator[bytes]:
+        return (self._round(piece).tobytes() for piece in self._pieces())
+
+    def overflows(self) -> bool:
+        return any((np.isinf(self._round(x)) & np.isfinite(x)).any() for x in self._pieces())
+
+    def _pieces(self) -> Iterator[Array]:
+        kind = types.to_numpy(self._source.dtype)
+        return (np.frombuffer(chunk, kind) for chunk in self._source.chunks())
+
+    def _round(self, array: Array) -> Array:
+        with np.errstate(over="ignore"):
+            return array.astype(types.to_numpy(self.dtype))
+
+    def _identity(self) -> Iterator[bytes]:
+        return iter([b"rounded", self._source.digest.encode()])

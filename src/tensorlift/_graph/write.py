@@ -20,17 +20,31 @@ MAX_CONSTANT = 64 << 20
 MAX_CONSTANTS = 384 << 20
 
 
-def write_model(model: Model, folder: Path) -> dict[Graph, str]:
-    """Write the graph, variables and assets. Returns the function name of each body."""
+def write_model(model: Model, folder: Path, *others: Model) -> dict[Graph, str]:
+    """Write the graph, variables and assets. Returns the function name of each body.
+
+    `others` are further graphs on the same state, with other tags. All weights then go into the
+    checkpoint, which the graphs share.
+    """
     saved = SavedModel(saved_model_schema_version=1)
-    meta_graph = saved.meta_graphs.add()
+    nodes = [node for graph in [*model.graphs(), model.initializer] for node in graph.all_nodes()]
+    saver = Saver(model, nodes, _too_large(nodes, 0 if others else MAX_CONSTANTS))
+    encoders = [_add_graph(saved.meta_graphs.add(), one, saver) for one in (model, *others)]
+    saver.write(folder / "variables" / "variables")
+    for encoder, meta_graph in zip(encoders, saved.meta_graphs, strict=True):
+        saver.add_to(encoder, meta_graph)
+    for asset in model.assets:
+        if not (folder / "assets" / asset.filename).exists():
+            storage.copy(asset.source, folder / "assets" / asset.filename)
+    storage.write_bytes(folder / "saved_model.pb", saved.SerializeToString(deterministic=True))
+    return encoders[0].functions
+
+
+def _add_graph(meta_graph: Any, model: Model, saver: Saver) -> Encoder:
     meta_graph.meta_info_def.tags.extend(model.tags)
     meta_graph.meta_info_def.tensorflow_version = tf.__version__
     meta_graph.meta_info_def.stripped_default_attrs = True
     meta_graph.graph_def.versions.producer = model.producer
-
-    nodes = [node for graph in [*model.graphs(), model.initializer] for node in graph.all_nodes()]
-    saver = Saver(model, nodes, _too_large(nodes))
     encoder = Encoder(meta_graph.graph_def, model.library, saver.read_from_variable)
     # Clients in C++, Java and Go feed and fetch by tensor name, so those names come first.
     wanted = (
@@ -51,19 +65,15 @@ def write_model(model: Model, folder: Path) -> dict[Graph, str]:
     for asset in model.assets:
         file = meta_graph.asset_file_def.add(filename=asset.filename)
         file.tensor_info.name = f"{encoder.shared(asset.node)}:0"
-        if not (folder / "assets" / asset.filename).exists():
-            storage.copy(asset.source, folder / "assets" / asset.filename)
-    saver.write(encoder, meta_graph, folder / "variables" / "variables")
-    storage.write_bytes(folder / "saved_model.pb", saved.SerializeToString(deterministic=True))
-    return encoder.functions
+    return encoder
 
 
-def _too_large(nodes: Iterable[Node]) -> set[str]:
+def _too_large(nodes: Iterable[Node], limit: int) -> set[str]:
     sizes = {node.value.digest: node.value.nbytes for node in nodes if node.value is not None}
     large, total = set(), 0
     for digest in sorted(sizes, key=lambda digest: (sizes[digest], digest)):
         total += sizes[digest]
-        if sizes[digest] > MAX_CONSTANT or total > MAX_CONSTANTS:
+        if sizes[digest] > MAX_CONSTANT or total > limit:
             large.add(digest)
     return large
 

@@ -22,6 +22,7 @@ TOO_SMALL = "it would be in a stage too small to pay for its call"
 FEWER_BYTES = "fewer bytes cross between host and device with it here"
 HOST_LIST = "it shares a tensor list with the host, and lists cannot cross"
 DEFAULT = "it is the default value of an input"
+MIN_FLOPS = 4096  # Less than this does not pay for a call on the CPU.
 _ROUNDS = 4
 
 
@@ -41,6 +42,8 @@ class Cutter:
         self.reasons = dict(reasons)
         self._costs, self._min_flops = costs, min_flops
         self._order = [n for n in everything if not is_leaf(n) and n not in graph.inputs]
+        self._marked = {node for node in self._order if ops.MARKED in node.attrs}
+        self._anchors = costs.heavy | self._marked  # No saving sends these to the host.
         self._contexts = frames.contexts(everything)
         self.users: defaultdict[Node, list[Node]] = defaultdict(list)
         for node in [*everything, graph.sink]:
@@ -70,7 +73,10 @@ class Cutter:
         return bool(moved)
 
     def _group(self) -> list[list[Node]]:
-        phases = self._phases()
+        phases = self._phases({})
+        if floors := self._floors(phases):
+            raised = self._phases(floors)
+            phases = phases if self._floors(raised) else raised
         groups: dict[tuple[int, frames.Context], list[Node]] = defaultdict(list)
         for node in self._order:
             # One call cannot span two TF1 frames or branches. The host has no calls.
@@ -78,14 +84,21 @@ class Cutter:
             groups[phases[node], context].append(node)
         return [groups[key] for key in sorted(groups, key=lambda key: (key[0], len(key[1])))]
 
-    def _phases(self) -> dict[Node, int]:
+    def _floors(self, phases: Mapping[Node, int]) -> dict[Node, int]:
+        """The phase that each marked node must reach for its function to be in one stage."""
+        marks = {n: n.attrs[ops.MARKED] for n in self._marked if n not in self.reasons}
+        last = {marks[node]: phases[node] for node in sorted(marks, key=phases.__getitem__)}
+        split = {mark for node, mark in marks.items() if phases[node] != last[mark]}
+        return {node: last[mark] for node, mark in marks.items() if mark in split}
+
+    def _phases(self, floors: Mapping[Node, int]) -> dict[Node, int]:
         phases: dict[Node, int] = {}
         after_heavy: set[Node] = set()
         for node in self._order:
             sources = [source for source in node.sources() if source in phases]
             if node.op in ops.MERGE:
                 sources = [source for source in sources if source.op not in ops.NEXT_ITERATION]
-            phase = max((phases[source] for source in sources), default=0)
+            phase = max([floors.get(node, 0), *(phases[source] for source in sources)])
             phases[node] = phase = phase + (phase % 2 != (node not in self.reasons))
             if node in self._costs.heavy or any(
                 source in after_heavy and phases[source] == phase for source in sources
@@ -102,7 +115,7 @@ class Cutter:
         return phases
 
     def _postpone(self, nodes: Sequence[Node], phases: dict[Node, int]) -> None:
-        if nodes[0] in self.reasons:
+        if nodes[0] in self.reasons or not self._marked.isdisjoint(nodes):
             return
         inside, context = set(nodes), self._contexts[nodes[0]]
         users = [user for node in nodes for user in self.users[node] if user not in inside]
@@ -128,13 +141,16 @@ class Cutter:
         return list(pieces.values())
 
     def _drop_small(self, group: list[Node]) -> bool:
-        light = [piece for piece in self._pieces(group) if self._costs.heavy.isdisjoint(piece)]
+        light = [piece for piece in self._pieces(group) if self._anchors.isdisjoint(piece)]
         small = [node for piece in light if not self._pays_alone(piece) for node in piece]
         return self._to_host(small, TOO_SMALL) or self._dissolve(group)
 
     def _shed_edges(self, group: list[Node]) -> bool:
-        heavy = [piece for piece in self._pieces(group) if not self._costs.heavy.isdisjoint(piece)]
-        shed = (nodes_to_shed(piece, self.users, self._costs, self._pieces) for piece in heavy)
+        heavy = [piece for piece in self._pieces(group) if not self._anchors.isdisjoint(piece)]
+        shed = (
+            nodes_to_shed(piece, self._anchors, self.users, self._costs, self._pieces)
+            for piece in heavy
+        )
         return self._to_host([node for nodes in shed for node in nodes], FEWER_BYTES)
 
     def _pays_alone(self, light: list[Node]) -> bool:
@@ -143,11 +159,14 @@ class Cutter:
         crossing = {t for node in light for t in node.inputs if t.node not in inside}
         crossing |= {node[0] for node in light if node.dtypes and set(self.users[node]) - inside}
         moved = sum(self._costs.bytes(tensor) for tensor in crossing if not tensor.node.value)
-        return sum(self._costs.flops[node] for node in light) >= max(moved, self._min_flops)
+        return sum(self._costs.flops[node] for node in light) >= max(
+            moved, self._min_flops, MIN_FLOPS
+        )
 
     def _dissolve(self, group: list[Node]) -> bool:
         """Enforce what must hold of every device stage: enough work, and no list at its edge."""
-        if sum(self._costs.flops[node] for node in group) < self._min_flops:
+        flops = sum(self._costs.flops[node] for node in group)
+        if flops < self._min_flops and self._marked.isdisjoint(group):
             return self._to_host(group, TOO_SMALL)
         inside = set(group)
         pending = [node for node in group if any(n not in inside for n in self._list_mates(node))]

@@ -14,17 +14,18 @@ _IMPOSSIBLE = 1 << 80
 
 def nodes_to_shed(
     stage: Sequence[Node],
+    anchors: set[Node],
     users: Mapping[Node, Sequence[Node]],
     costs: Costs,
     pieces: Callable[[Sequence[Node]], list[list[Node]]],
 ) -> list[Node]:
-    """The nodes before the first and after the last heavy op that are better off on the host.
+    """The nodes before the first and after the last anchor that are better off on the host.
 
     Each connected run of them is swept from the outside in, and the best stopping point is taken.
     On a tie the work stays on the device.
     """
     crossing = _Crossing(stage, users, costs)
-    after, before = costs.heavy.intersection(stage), costs.heavy.intersection(stage)
+    after, before = anchors.intersection(stage), anchors.intersection(stage)
     for node in stage:
         if not after.isdisjoint(node.sources()):
             after.add(node)

@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from tensorlift._graph import shapes, types
+from tensorlift._graph import frames, ops, types
 from tensorlift._graph.ir import Graph, Node, Tensor
+from tensorlift._graph.types import Shape
 from tensorlift._planner.cost import Costs
-from tensorlift._planner.cut import Cutter
-from tensorlift._planner.support import Support, is_leaf, judge
+from tensorlift._planner.cut import MIN_FLOPS, Cutter
+from tensorlift._planner.rules import ANY_DEVICE, Rules
+from tensorlift._planner.support import Support, is_leaf, judge, turn_by_turn
 from tensorlift._records.plan import Op, SignaturePlan, Stage, TensorSpec
 
-# A device stage must hold this many FLOPs, and this share of the signature's.
-_MIN_FLOPS, _MIN_SHARE = 4096, 0.005
+_MIN_SHARE = 0.005  # Of the signature's FLOPs, in each device stage.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Part:
     """A planned stage, tied to the nodes that it is made of.
 
     Attributes:
         graph: The graph or body that holds the nodes.
         varying: The positions of the inputs whose values can differ at one shape.
+        product_flops: The FLOPs of its convolutions and matrix products.
+        looped: Whether it is inside a host loop.
     """
 
     stage: Stage
@@ -32,13 +36,25 @@ class Part:
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
     varying: frozenset[int]
+    product_flops: int
+    looped: bool
 
 
-def plan_graph(graph: Graph, batch_size: int) -> list[Part]:
-    costs = Costs(graph, shapes.declared(graph, batch_size), batch_size)
-    support = judge(graph, range(len(graph.inputs)))
-    planner = _Planner(max(_MIN_FLOPS, round(_MIN_SHARE * costs.total)))
-    return list(planner.parts(graph, support, costs, None))
+def plan_graph(
+    graph: Graph, input_shapes: Sequence[Shape], batch_size: int, rules: Rules = ANY_DEVICE
+) -> list[Part]:
+    costs = Costs(graph, input_shapes, batch_size)
+    min_flops = max(1 if rules.accelerator else MIN_FLOPS, round(_MIN_SHARE * costs.total))
+    while True:
+        support = judge(graph, range(len(graph.inputs)), rules=rules)
+        parts = list(_Planner(min_flops).parts(graph, support, costs, None, False))
+        on_device = [part for part in parts if part.stage.placement == "device"]
+        if rules.max_stages is None or len(on_device) <= rules.max_stages:
+            return parts
+        spare = sorted(on_device, key=lambda part: -part.stage.flops)[rules.max_stages :]
+        why = f"--max-stages {rules.max_stages} keeps only the largest device stages"
+        moved = {node.name: why for part in spare for node in part.nodes}
+        rules = dataclasses.replace(rules, refused={**moved, **rules.refused})
 
 
 def describe(name: str, parts: Sequence[Part]) -> SignaturePlan:
@@ -53,33 +69,38 @@ class _Planner:
         self._count = 0
 
     def parts(
-        self, graph: Graph, support: Support, costs: Costs, inside: str | None
+        self, graph: Graph, support: Support, costs: Costs, inside: str | None, looped: bool
     ) -> Iterator[Part]:
         cutter = Cutter(graph, support.reasons, costs, self._min_flops)
+        framed = frames.in_loops(graph.nodes())
         for nodes in cutter.stages:
             opened = [
                 node
                 for node in nodes
                 if node in cutter.reasons and node.bodies and not node.compiled
             ]
-            counted = sum(costs.flops[node] for node in set(nodes).difference(opened))
+            whole = set(nodes).difference(opened)
             inputs, outputs = _edge(nodes, cutter.users)
             on_host = nodes[0] in cutter.reasons
             stage = Stage(
                 name=f"{'host' if on_host else 'device'}_{self._count}",
                 placement="host" if on_host else "device",
                 inside=inside,
-                flops=counted,
+                flops=sum(costs.flops[node] for node in whole),
                 inputs=tuple(_spec(tensor, costs) for tensor in inputs),
                 outputs=tuple(_spec(tensor, costs) for tensor in outputs),
                 ops=tuple(Op(node.name, node.op, cutter.reasons.get(node)) for node in nodes),
             )
             self._count += 1
             varying = frozenset(i for i, tensor in enumerate(inputs) if tensor in support.varying)
-            yield Part(stage, graph, nodes, inputs, outputs, varying)
+            products = sum(costs.flops[node] for node in whole & costs.heavy)
+            repeated = looped or nodes[0] in framed
+            yield Part(stage, graph, nodes, inputs, outputs, varying, products, repeated)
             for node in opened:
-                for body in zip(node.bodies, support.bodies[node], costs.bodies[node], strict=True):
-                    yield from self.parts(*body, node.name)
+                loops = node.op == ops.WHILE
+                verdicts = turn_by_turn(node, support) if loops else support.bodies[node]
+                for body in zip(node.bodies, verdicts, costs.bodies[node], strict=True):
+                    yield from self.parts(*body, node.name, looped or loops)
 
 
 def _edge(

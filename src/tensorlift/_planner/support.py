@@ -15,6 +15,7 @@ from tensorlift._graph import ops, types
 from tensorlift._graph.ir import Graph, Node, Tensor, is_stateful
 from tensorlift._graph.tensorflow import kernel_defs, register_xla_kernels
 from tensorlift._passes._loops import invariants
+from tensorlift._planner.rules import ANY_DEVICE, Rules
 
 _HOST_OPS = {
     "it checks or prints, which a compiler leaves out": r"Assert|CheckNumerics(V2)?|Print(V2)?",
@@ -33,7 +34,7 @@ _HOST_OPS = {
     ),
 }
 # Operands, by their names in the ops' definitions, that a compiler needs to know in advance.
-_SHAPE_OPERANDS = frozenset(
+SHAPE_OPERANDS = frozenset(
     {"axis", "begin", "block_shape", "concat_dim", "crops", "delta", "depth", "dim", "dimension"}
     | {"dims", "element_shape", "end", "fft_length", "input_sizes", "k", "ksize", "leading_dims"}
     | {"limit", "max_num_elements", "multiples", "num", "num_elements", "num_segments"}
@@ -60,6 +61,7 @@ class Support:
 
     varying: set[Tensor]
     steered: bool = False
+    rules: Rules = ANY_DEVICE
     reasons: dict[Node, str] = field(default_factory=dict)
     bodies: dict[Node, list[Support]] = field(default_factory=dict)
 
@@ -69,8 +71,10 @@ def is_leaf(node: Node) -> bool:
     return node.pinned or node.op == "Placeholder" or (node.value is not None and not node.controls)
 
 
-def judge(graph: Graph, varying_inputs: Collection[int], steered: bool = False) -> Support:
-    support = Support({graph.inputs[index][0] for index in varying_inputs}, steered)
+def judge(
+    graph: Graph, varying_inputs: Collection[int], steered: bool = False, rules: Rules = ANY_DEVICE
+) -> Support:
+    support = Support({graph.inputs[index][0] for index in varying_inputs}, steered, rules)
     for node in graph.nodes():
         if node.op == "Placeholder" or node.value is not None:
             continue
@@ -80,16 +84,24 @@ def judge(graph: Graph, varying_inputs: Collection[int], steered: bool = False) 
             changes = node.op in ops.MERGE or is_stateful(node)
             if changes or not support.varying.isdisjoint(node.inputs):
                 support.varying.update(node.outputs)
-        if not node.pinned and (reason := _reason(node, support)):
+        if not node.pinned and (reason := rules.veto(node) or _reason(node, support)):
             support.reasons[node] = reason
     return support
+
+
+def turn_by_turn(loop: Node, support: Support) -> list[Support]:
+    """The verdicts inside a loop that stays on the host, where each turn is a call of its own."""
+    changing = set(range(len(loop.inputs))).difference(invariants(loop))
+    changing |= {port for port, tensor in enumerate(loop.inputs) if tensor in support.varying}
+    steered = support.bodies[loop][1].steered
+    return [judge(body, changing, steered, support.rules) for body in loop.bodies]
 
 
 def _judge_bodies(node: Node, support: Support) -> None:
     varying = {port for port, tensor in enumerate(node.arguments) if tensor in support.varying}
     steered = node.op in (ops.IF, ops.CASE) and node.inputs[0] in support.varying
     while True:
-        inner = [judge(body, varying, steered or support.steered) for body in node.bodies]
+        inner = [judge(b, varying, steered or support.steered, support.rules) for b in node.bodies]
         results = [
             {port for port, tensor in enumerate(body.outputs) if tensor in verdicts.varying}
             for body, verdicts in zip(node.bodies, inner, strict=True)
@@ -106,6 +118,8 @@ def _judge_bodies(node: Node, support: Support) -> None:
 
 
 def _reason(node: Node, support: Support) -> str | None:
+    if ops.ON_HOST in node.attrs:
+        return "it pads to a length bucket, or takes the padding off"
     if node.compiled:
         return "the model already compiles it, so it is left as it is"
     if culprits := [op for inner in support.bodies.get(node, ()) for op in inner.reasons]:
@@ -141,7 +155,7 @@ def _reason_by_operand(node: Node, support: Support) -> str | None:
             return "it refuses an index out of range, which a compiler would clamp"
         if not varies:
             continue
-        if name in _SHAPE_OPERANDS:
+        if name in SHAPE_OPERANDS:
             return f"its {name} depends on the request, and each value would be a compilation"
         if node.op in _DIVISIONS and position == 1 and tensor.dtype in types.INTEGERS:
             return "it refuses some integer operands, which a compiler does not"

@@ -33,6 +33,56 @@ class Op(Record):
 
 
 @dataclass(frozen=True)
+class Compilation(Record):
+    """A device stage at one size. The compiler's figures are None where it gave none.
+
+    Attributes:
+        length: The length bucket, if there are any.
+        inputs: As they cross to the device.
+        bytes_in: What crosses to the device for each call; `padded_bytes_in` is that in tiles.
+        hbm_bytes: Arguments, results, temporaries and code, against the `hbm_limit` of one device.
+        argument_bytes: The weights and the inputs, in tiles.
+        flops: As the compiler counts them, which is one turn of each loop.
+        roofline_lower_bound_ms: No call can be faster at the chip's peak rates. It is no latency.
+    """
+
+    batch_size: int
+    length: int | None
+    status: Literal["compiled", "does not fit", "not compiled"]
+    inputs: tuple[TensorSpec, ...]
+    bytes_in: int
+    bytes_out: int | None
+    padded_bytes_in: int | None = None
+    padded_bytes_out: int | None = None
+    hbm_bytes: int | None = None
+    hbm_limit: int | None = None
+    argument_bytes: int | None = None
+    flops: int | None = None
+    bytes_accessed: int | None = None
+    roofline_lower_bound_ms: float | None = None
+
+
+@dataclass(frozen=True)
+class Lowering(Record):
+    """How a device stage was made ready for its device.
+
+    Attributes:
+        passes: Those that changed it.
+        not_batched: Why batching was refused, if it was.
+        kept_float32: The nodes and inputs with which the answers did not hold when rounded.
+        imprecise: The products that the hardware may round more than the test did.
+        largest_batch: If a size does not fit, the largest that does; 0 if none.
+    """
+
+    passes: tuple[str, ...]
+    not_batched: str | None
+    kept_float32: tuple[str, ...]
+    imprecise: tuple[str, ...]
+    compilations: tuple[Compilation, ...]
+    largest_batch: int | None = None
+
+
+@dataclass(frozen=True)
 class Stage(Record):
     """A function of tensors with a placement.
 
@@ -48,6 +98,7 @@ class Stage(Record):
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     ops: tuple[Op, ...]
+    lowering: Lowering | None = None
 
 
 @dataclass(frozen=True)
@@ -61,10 +112,16 @@ class SignaturePlan(Record):
 
 @dataclass(frozen=True)
 class Plan(Record):
-    """The stages of each signature of the simplified model."""
+    """The stages of each signature of the simplified model.
+
+    Attributes:
+        fits: False if the compiler found a stage too large for the chip.
+    """
 
     source: str
     target: str
     tags: tuple[str, ...]
     batch_size: int
     signatures: tuple[SignaturePlan, ...]
+    fits: bool = True
+    notes: tuple[str, ...] = ()

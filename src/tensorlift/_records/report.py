@@ -123,6 +123,7 @@ class Report(Record):
     Attributes:
         dropped_attributes: What `tf.saved_model.load` offered on the original besides signatures.
         serving_command: How to start TF Serving on the output, with any flag that it needs.
+        evidence: What was run, what was only compiled, and what was not checked.
     """
 
     source: str
@@ -137,3 +138,5 @@ class Report(Record):
     serving_command: str
     notes: tuple[str, ...]
     plan: Plan
+    precision: str = "float32"
+    evidence: tuple[str, ...] = ()

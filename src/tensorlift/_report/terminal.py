@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from rich.console import RenderableType
 from rich.text import Text
 
-from tensorlift._records.plan import Plan, SignaturePlan
+from tensorlift._records.plan import Compilation, Lowering, Plan, SignaturePlan
 from tensorlift._records.report import (
     Candidate,
     OutputCheck,
@@ -58,7 +58,48 @@ def show_plan(plan: Plan) -> Iterator[RenderableType]:
                     for why, ops in reasons.items()
                 ),
             )
+        for stage in signature.stages:
+            if stage.lowering:
+                yield ""
+                yield from _lowering(stage.name, stage.lowering)
         yield ""
+    yield from _notes(plan.notes)
+
+
+def _lowering(name: str, lowering: Lowering) -> Iterator[RenderableType]:
+    yield plain(f"Lowered {name} by: {', '.join(lowering.passes) or 'nothing'}", "bold")
+    if lowering.not_batched:
+        yield plain(f"  Not batched: {lowering.not_batched}", "yellow")
+    if lowering.kept_float32:
+        yield plain(f"  Kept in float32, for the answers: {some(lowering.kept_float32, 4)}")
+    cases = lowering.compilations
+    for start in range(0, len(cases), _COLUMNS):
+        shown = cases[start : start + _COLUMNS]
+        rows = [[label, *map(cell, shown)] for label, cell in _FIGURES.items()]
+        yield table(("Batch", *map(_case, shown)), (row for row in rows if any(row[1:])))
+
+
+def _case(one: Compilation) -> str:
+    return f"{one.batch_size}, length {one.length}" if one.length else str(one.batch_size)
+
+
+def _bytes(amount: int | None, form: str = "{}") -> str:
+    return "" if amount is None else form.format(count(amount, "B"))
+
+
+_COLUMNS = 3
+_FIGURES: dict[str, Callable[[Compilation], str]] = {
+    "Sends": lambda one: some(map(tensor, one.inputs), 3, "\n"),
+    "Bytes in (padded)": lambda one: _bytes(one.bytes_in) + _bytes(one.padded_bytes_in, " ({})"),
+    "Bytes out (padded)": lambda one: _bytes(one.bytes_out) + _bytes(one.padded_bytes_out, " ({})"),
+    "TPU compiler": lambda one: one.status if one.hbm_limit else "",
+    "Memory": lambda one: _bytes(one.hbm_bytes) + _bytes(one.hbm_limit, " of {}"),
+    "FLOPs": lambda one: count(one.flops) if one.flops else "",
+    "Bytes accessed": lambda one: _bytes(one.bytes_accessed),
+    "Roofline lower bound": lambda one: (
+        f"{one.roofline_lower_bound_ms * 1e3:.3g} us" if one.roofline_lower_bound_ms else ""
+    ),
+}
 
 
 def show_verification(verification: Verification) -> Iterator[RenderableType]:
@@ -97,6 +138,7 @@ def show_report(report: Report) -> Iterator[RenderableType]:
         dropped = some(report.dropped_attributes, 12)
         yield plain(f"Only signatures are kept. Dropped Python attributes: {dropped}")
     yield from _notes(report.notes)
+    yield from map(plain, report.evidence if report.target != "cpu" else ())
     yield plain(f"Wrote {report.destination}. To serve it:", "bold")
     yield plain(f"  {report.serving_command}")
 

@@ -8,13 +8,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tensorlift._convert.compare import has_value, relative_error
+from tensorlift._convert.options import Options
 from tensorlift._convert.requests.fit import MisfitError, fit, resized
 from tensorlift._convert.requests.generate import Generator
 from tensorlift._convert.requests.samples import Sample
+from tensorlift._convert.requests.shaping import (
+    agrees,
+    fixed_shapes,
+    like,
+    sequences,
+    with_length,
+    with_rows,
+)
 from tensorlift._convert.requests.values import Style
 from tensorlift._errors import InputError
 from tensorlift._graph.model import Model
 from tensorlift._graph.session import Request, RunError, Session
+from tensorlift._lowering.settings import BATCHING
 
 # A made-up number may keep a loop from ending, or a queue from answering.
 TIMEOUT = 120.0
@@ -31,6 +41,9 @@ class Cases:
         tuning: One that the original answers for each batch size, from the samples if possible.
         probes: More to compare on: other values, an empty batch, odd shapes, ids out of range.
         failure: Why no request was answered, if none was.
+        shaped: One for each length bucket and batch size to lower for, and one of a further size.
+        other_sizes: The probe in which all that is open has another size.
+        warmup: Made from the graph, for each shape that is tuned or compiled.
     """
 
     samples: list[Request] = field(default_factory=list)
@@ -38,17 +51,21 @@ class Cases:
     tuning: dict[int, Request] = field(default_factory=dict)
     probes: list[Request] = field(default_factory=list)
     failure: str | None = None
+    shaped: dict[tuple[int | None, int], Request] = field(default_factory=dict)
+    other_sizes: Request | None = None
+    warmup: list[Request] = field(default_factory=list)
 
     def all(self) -> list[Request]:
-        requests = [*self.samples, *self.tuning.values(), *self.generated.values(), *self.probes]
+        requests = [*self.samples, *self.tuning.values(), *self.generated.values()]
+        requests += [*self.shaped.values(), *self.warmup, *self.probes]
         return list({id(request): request for request in requests}.values())
 
 
 def choose_cases(
-    model: Model, session: Session, samples: Sequence[Sample], batch_sizes: Sequence[int]
+    model: Model, session: Session, samples: Sequence[Sample], options: Options
 ) -> dict[str, Cases]:
     """`model` is flat, and `session` holds the original. Its state may be changed."""
-    chooser = _Chooser(model, session, batch_sizes)
+    chooser = _Chooser(model, session, options)
     fitted = {name: chooser.fit_all(name, samples) for name in model.signatures}
     for sample in samples:
         if id(sample) not in chooser.used:
@@ -63,8 +80,9 @@ def choose_cases(
 
 
 class _Chooser:
-    def __init__(self, model: Model, session: Session, batch_sizes: Sequence[int]) -> None:
-        self._model, self._session, self._batch_sizes = model, session, batch_sizes
+    def __init__(self, model: Model, session: Session, options: Options) -> None:
+        self._model, self._session, self._options = model, session, options
+        self._batch_sizes = options.batch_sizes
         self.used: set[int] = set()
         self.refusal = ""
         self._misfits: dict[int, list[str]] = {}
@@ -100,17 +118,59 @@ class _Chooser:
             cases.probes += [resized(usable, signature, size) for size in (_ODD_BATCH, 0)]
         elif samples:
             self.refusal = self.refusal or str(self._error)
-        self._generate(name, generator, cases)
+        fixed = fixed_shapes(self._model.signatures[name], self._options)
+        if cases.tuning and not agrees(next(iter(cases.tuning.values())), fixed):
+            cases.tuning = {}
+        if cases.tuning and self._options.settings.lowers:  # So that warm-up has their shapes.
+            fixed = like(self._model.signatures[name], next(iter(cases.tuning.values()))) | fixed
+        style = self._generate(name, generator, generator.fixing(fixed), cases)
         cases.tuning = cases.tuning or cases.generated
+        cases.warmup = list(cases.generated.values())
         if cases.tuning:
+            self._shape(name, generator.fixing(fixed), style, cases)
             cases.probes += generator.bad_ids(next(iter(cases.tuning.values())))
             cases.failure = None
         return cases
 
-    def _generate(self, name: str, generator: Generator, cases: Cases) -> None:
+    def _shape(self, name: str, generator: Generator, style: Style | None, cases: Cases) -> None:
+        """Fill in `shaped`, and what follows from it."""
+        signature, options = self._model.signatures[name], self._options
+        cases.shaped = {(None, size): request for size, request in cases.tuning.items()}
+        if not options.settings.lowers:
+            return
+        spare = options.spare_batch_size
+        first = next(iter(cases.tuning.values()))
+        wanted = {size: with_rows(first, signature, size) for size in (*self._batch_sizes, spare)}
+        for size, request in wanted.items():
+            known = cases.tuning.get(size)
+            if not (known and agrees(known, {k: a.shape for k, a in request.items()})):
+                if self._answers(name, request):
+                    cases.shaped[None, size] = request
+                    made = cases.warmup[:1] if size != spare else []
+                    cases.warmup += [with_rows(other, signature, size) for other in made]
+        if options.length_buckets and style and (padded := sequences(signature, options)):
+
+            def of_length(length: int, size: int) -> Request:
+                long = generator.fixing(with_length(padded, length))
+                return long.request(dataclasses.replace(style, words=length), size, length + size)
+
+            pairs = itertools.product(options.length_buckets, wanted)
+            made_up = {(length, size): of_length(length, size) for length, size in pairs}
+            if answered := {key: r for key, r in made_up.items() if self._answers(name, r)}:
+                cases.shaped = dict(answered.items())
+                cases.warmup = [r for (_, size), r in answered.items() if size != spare]
+            between = (n for length in options.length_buckets for n in (length - 1, length + 1))
+            cases.probes += [of_length(n, 2) for n in sorted({1, *between} - {0})]
+        if BATCHING in options.settings.passes:  # One that is split.
+            cases.probes.append(with_rows(first, signature, max(self._batch_sizes) + 1))
+
+    def _generate(
+        self, name: str, free: Generator, generator: Generator, cases: Cases
+    ) -> Style | None:
+        """`generator` keeps to the shapes that were asked for, and `free` does not."""
         found = self._find_style(name, generator, cases)
         if found is None:
-            return
+            return None
         style, size = found
         if not self._is_telling(name, generator.request(style, size, seed=size)):
             others = generator.variations(style)
@@ -123,11 +183,13 @@ class _Chooser:
                 cases.generated[size] = request
         signed = dataclasses.replace(style, floats=1)
         other = dataclasses.replace(style, floats=2, size=style.size + 7)
+        cases.other_sizes = free.request(other, 2, seed=101)
         cases.probes += [
             generator.request(signed, _ODD_BATCH, seed=100),
-            generator.request(other, 2, seed=101),
+            cases.other_sizes,
             generator.request(style, 0, seed=102),
         ]
+        return style
 
     def _find_style(
         self, name: str, generator: Generator, cases: Cases

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -25,6 +26,7 @@ class Generator:
 
     def __init__(self, model: Model, name: str) -> None:
         signature = model.signatures[name]
+        self._fixed: Mapping[str, Shape] = {}
         self._inputs = dict(zip(signature.feeds, signature.graph.inputs, strict=True))
         self._hints = Hints(signature.graph, model)
         used = {node.op for node in signature.graph.all_nodes()}
@@ -32,11 +34,17 @@ class Generator:
         self._frames_sound = not used.isdisjoint({"RFFT", "FFT", "AudioSpectrogram"})
         self._sparse = list(self._sparse_inputs())
 
+    def fixing(self, shapes: Mapping[str, Shape]) -> Generator:
+        """One that takes these shapes for the inputs' own."""
+        other = copy.copy(self)
+        other._fixed = {**self._fixed, **shapes}
+        return other
+
     def styles(self) -> Iterator[Style]:
         """Guesses to try, the likeliest first."""
         shapes = [self._shape(node, Style()) or () for node in self._inputs.values()]
         readers = [self._hints[node[0]].reader for node in self._inputs.values()]
-        images = any(shape[1:].count(None) > 1 or _is_image(shape) for shape in shapes)
+        images = any(shape[1:].count(None) > 1 or is_image(shape) for shape in shapes)
         images |= any(reader and "channels" in reader.attrs for reader in readers)
         first = Style(size=224 if images else 32)
         yield first
@@ -61,7 +69,7 @@ class Generator:
         for key, node in self._inputs.items():
             shape = self._shape(node, style) or ()
             sizes = [style.size if size is None else size for size in shape]
-            if shape and shape[0] is None and not _is_image(shape):
+            if shape and shape[0] is None and not is_image(shape):
                 sizes[0] = batch_size * style.rows
             request[key] = values.make(node[0], tuple(sizes))
         for indices, items, dense_shape in self._sparse:  # One item in each row.
@@ -90,7 +98,7 @@ class Generator:
                     yield {**request, key: changed}
 
     def _shape(self, node: Node, style: Style) -> Shape:
-        declared: Shape = node.attrs["shape"]
+        declared: Shape = self._fixed.get(node.name, node.attrs["shape"])
         if declared is not None:
             return declared
         if style.rank is not None:
@@ -118,6 +126,6 @@ class Generator:
                 yield key
 
 
-def _is_image(shape: tuple[int | None, ...]) -> bool:
+def is_image(shape: tuple[int | None, ...]) -> bool:
     """Whether this is one image of any size, and so has no batch dimension."""
     return len(shape) == 3 and shape[:2] == (None, None) and shape[2] in _IMAGE_CHANNELS

@@ -24,7 +24,6 @@ _WORDS = (
     b"the a of and to in is it for on with as at by from this that not be are good bad time day "
     b"def return import class if else while ( ) { } = ; , . 0 1 42 x y"
 ).split()
-_UINT8 = 4
 _LIST_FIELDS = {types.STRING: "bytes_list", types.INT64: "int64_list", types.FLOAT32: "float_list"}
 
 
@@ -40,6 +39,7 @@ class Style:
         floats: 0 is between zero and one, 1 is signed, and 2 spans the range of a pixel.
         scalar: The value of a lone float. None is between zero and one.
         low: Vectors of floats are near zero, which lets more through if they are thresholds.
+        words: If set, how many the first text has. The others have no more.
     """
 
     size: int = 32
@@ -49,12 +49,14 @@ class Style:
     floats: int = 0
     scalar: float | None = None
     low: bool = False
+    words: int = 0
 
 
 class Values:
     def __init__(self, hints: Hints, style: Style, seed: int) -> None:
         self._hints, self._style = hints, style
         self._random = np.random.default_rng(seed)
+        self._texts = 0
 
     def make(self, tensor: Tensor, shape: tuple[int, ...]) -> Array:
         hint, kind = self._hints[tensor], types.to_numpy(tensor.dtype)
@@ -78,7 +80,7 @@ class Values:
             if style.ones and not hint.limit:
                 return np.ones(shape)
             highest = int(np.iinfo(types.to_numpy(dtype)).max) + 1
-            limit = hint.limit or (256 if dtype == _UINT8 else 4)
+            limit = hint.limit or (256 if dtype == types.UINT8 else 4)
             return random.integers(0, min(limit, highest), shape)
         if hint.limit and style.floats == 0:
             return random.integers(0, hint.limit, shape)
@@ -97,6 +99,9 @@ class Values:
             count = 1 if self._random.random() < 0.5 else int(self._random.integers(2, 24))
             if hint.keys and self._style.floats == 0:  # One key, so that every lookup hits.
                 count = 1
+            if most := self._style.words:
+                count = int(self._random.integers(1, most + 1)) if self._texts else most
+                self._texts += 1
             return b" ".join(words[index] for index in self._random.integers(0, len(words), count))
         if reader.op.startswith("Parse"):
             return self._example(reader)
@@ -117,7 +122,7 @@ class Values:
         side, channels = self._style.size, decoder.attrs["channels"] or 3
         pixels = self._random.integers(0, 256, (side, side, channels)).astype(np.uint8)
         encoder = "EncodePng" if decoder.op == "DecodePng" or channels == 4 else "EncodeJpeg"
-        encoded = evaluate(make(encoder, placeholder(_UINT8)[0]), [pixels])
+        encoded = evaluate(make(encoder, placeholder(types.UINT8)[0]), [pixels])
         return bytes(encoded[0].item()) if encoded else b""
 
     def _sound(self) -> bytes:

@@ -1,0 +1,99 @@
+"""Pad sequences to the next of a few lengths, so that a few compilations serve them all.
+
+    f(ids)  ->  cut(f(pad(ids)))
+
+The sequences are the inputs whose second size is open, or else the dense tensors that the graph
+makes of ragged or sparse ones, such as split words. Nothing is padded if they differ in length, are
+empty or are longer than the last bucket. Whether a model ignores the padding is for the caller to
+test.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+
+from tensorlift._errors import InputError
+from tensorlift._graph import frames, ops, types
+from tensorlift._graph.ir import Graph, Node, Tensor, ancestors, apply, cast, constant
+from tensorlift._passes._linear import concat, item_of
+
+_DENSIFY = ("RaggedTensorToTensor", "SparseToDense")
+_TRUTHS = {"0": False, "1": True, "false": False, "true": True}
+
+
+def sequences(graph: Graph, fixed: Collection[str], named: Collection[str]) -> list[Node]:
+    """What to pad. `named` has the inputs with a pad value, and "" if one holds for all."""
+    inputs = [
+        node
+        for node in graph.inputs
+        if (node.attrs["shape"] or ())[1:2] == (None,)
+        or (not node.attrs["shape"] and node.name in named)
+        if node.name not in fixed and ("" in named or node.name in named)
+    ]
+    if inputs or "" not in named:
+        return inputs
+    nodes = graph.nodes()
+    contexts = frames.contexts(nodes)
+    dense = [node for node in nodes if node.op in _DENSIFY and not contexts[node]]
+    return [node for node in dense if set(ancestors(node.sources())).isdisjoint(dense)]
+
+
+def pad(
+    graph: Graph,
+    sources: Sequence[Node],
+    lengths: Sequence[int],
+    values: Mapping[str, str],
+    cuts: Mapping[int, Sequence[int]],
+) -> Tensor:
+    """Edit the graph, and return how much is added. `cuts` has the outputs' axes that then grow."""
+    old = graph.nodes()
+    found = [item_of(concat(apply("Shape", node[0]), constant([0, 0])), 1) for node in sources]
+    length, stacked = found[0], apply("Pack", *found)
+    spare = apply("Sub", constant(lengths), length)
+    beyond = constant(max(lengths))
+    least = apply(
+        "Min", apply("SelectV2", apply("Less", spare, constant(0)), beyond, spare), constant(0)
+    )
+    alike = apply("All", apply("Equal", stacked, length), constant(0))
+    # For an empty sequence, and one past the last bucket, the sum is out of these bounds.
+    fits = apply("LogicalAnd", apply("Greater", length, constant(0)), apply("Less", least, beyond))
+    amount = apply("Mul", least, cast(apply("LogicalAnd", alike, fits), types.INT32))
+
+    def along(tensor: Tensor, axis: int) -> Tensor:
+        return apply("OneHot", constant(axis), apply("Rank", tensor), amount, constant(0))
+
+    padded = {}
+    for node in sources:
+        after = along(node[0], 1)
+        paddings = apply("Pack", apply("ZerosLike", after), after, axis=1)
+        filler = _filler(values.get(node.name, values.get("", "")), node)
+        padded[node[0]] = apply("PadV2", node[0], paddings, filler, name=f"{node.name}/bucket")
+    for node in [*old, graph.sink]:
+        node.inputs = [padded.get(tensor, tensor) for tensor in node.inputs]
+    for port, axes in cuts.items():
+        output = graph.outputs[port]
+        sizes = apply("Shape", output)
+        for axis in axes:
+            sizes = apply("Sub", sizes, along(output, axis))
+        graph.outputs[port] = apply("Slice", output, apply("ZerosLike", sizes), sizes)
+    for node in set(graph.nodes()).difference(old):
+        node.attrs[ops.ON_HOST] = True
+    return amount
+
+
+def _filler(text: str, node: Node) -> Tensor:
+    dtype = node[0].dtype
+    if dtype == types.STRING:
+        return constant(text.encode(), dtype)
+    try:
+        number = _TRUTHS[text.lower()] if dtype == types.BOOL else float(text)
+        if dtype in types.INTEGERS:
+            number = int(text)
+        return constant(np.array(number, types.to_numpy(dtype)), dtype)
+    except (KeyError, ValueError, OverflowError) as error:
+        raise InputError(
+            f"--pad-value {text!r} is no {types.name(dtype)}, which {node.name} holds. "
+            "Give each input its own, as in --pad-value NAME=0."
+        ) from error

@@ -1,0 +1,147 @@
+"""Run a stage in a special form for a few shapes, and in a plain one for all others.
+
+    stage(x)  ->  If(shape of x is one of these, compiled stage, stage)(x)
+
+So every request works, and there are never more compilations than listed shapes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tensorlift._graph import ops, types
+from tensorlift._graph.ir import (
+    Graph,
+    Tensor,
+    apply,
+    call,
+    cast,
+    constant,
+    inputs_like,
+    make,
+    output_dtypes,
+)
+from tensorlift._planner.support import judge
+
+
+@dataclass(frozen=True)
+class Guard:
+    """One case to compile for.
+
+    Attributes:
+        values: For each input that must be known in advance, by position, its elements.
+    """
+
+    shapes: tuple[tuple[int, ...], ...]
+    values: dict[int, list[Any]]
+
+    def keeping(self, ports: Collection[int]) -> Guard:
+        return Guard(self.shapes, {port: self.values[port] for port in sorted(ports)})
+
+    def array(self, port: int, dtype: int) -> types.Array:
+        return np.array(self.values[port], types.to_numpy(dtype)).reshape(self.shapes[port])
+
+
+@dataclass(frozen=True)
+class Branch:
+    """A form of the stage, and the inputs that it takes.
+
+    Attributes:
+        most_rows: If set, the guards are for one row and for two, and stand for all counts from
+            one to this.
+    """
+
+    body: Graph
+    guards: Sequence[Guard]
+    most_rows: int = 0
+
+
+def needed_inputs(stage: Graph, varying: Collection[int]) -> list[int]:
+    """The inputs whose values a compiler must know, or that were checked only as they stand."""
+    fixed = (port for port in range(len(stage.inputs)) if port not in varying)
+    return [port for port in fixed if judge(stage, [*varying, port]).reasons]
+
+
+def guarded(stage: Graph, guards: Sequence[Guard]) -> Graph:
+    """The stage, compiled for the guards' cases."""
+    return dispatch([Branch(calling(compilable(stage), "compiled", ops.COMPILED), guards)], stage)
+
+
+def compilable(stage: Graph) -> Graph:
+    copy = stage.copy()
+    for node in copy.all_nodes():  # Grappler would make TF1 loops, which do not compile.
+        node.attrs.pop(ops.LOWERED, None)
+    return copy
+
+
+def dispatch(branches: Sequence[Branch], fallback: Graph) -> Graph:
+    """Take the first branch that admits the inputs, or else the fallback."""
+    ranked = None not in (fallback.input_shapes or [None])
+    # As a call of its own, the fallback is optimised like any graph, and is one node to skip.
+    otherwise = calling(fallback.copy(), "fallback", ops.FALLBACK, ops.NOT_INLINED)
+    for branch in reversed(branches):
+        inputs = inputs_like(fallback.parameters)
+        admitted = _admits(inputs, branch, ranked)
+        choice = make(ops.IF, admitted, *inputs, name="guard", Tout=output_dtypes(fallback))
+        choice.attrs |= {ops.GUARD: True, ops.LOWERED: True}
+        choice.bodies = (branch.body, otherwise)
+        effects = [choice] if fallback.effects else []
+        otherwise = Graph([x.node for x in inputs], choice.outputs, effects, fallback.name)
+    return otherwise
+
+
+def calling(body: Graph, role: str, *marks: str) -> Graph:
+    """A graph that only calls `body`, which it renames."""
+    body.name = f"{body.name}_{role}"
+    inputs = inputs_like(body.parameters)
+    caller = call(body, inputs)
+    caller.attrs |= dict.fromkeys(marks, True)
+    effects = [caller] if body.effects else []
+    return Graph([x.node for x in inputs], caller.outputs, effects, f"{body.name}_branch")
+
+
+def _admits(inputs: Sequence[Tensor], branch: Branch, ranked: bool) -> Tensor:
+    """Describe the inputs as one vector, and look for it among the guards' vectors."""
+    if not inputs:
+        return constant(True, types.BOOL)
+    vector, cases = _describe(inputs, branch.guards, ranked)
+    if not branch.most_rows:
+        matches = apply("All", apply("Equal", vector, constant(cases, vector.dtype)), constant(1))
+        return apply("Any", matches, constant(0))
+
+    def number(value: Any) -> Tensor:
+        return constant(value, vector.dtype)
+
+    one, two = np.array(cases)
+    first = int(np.flatnonzero(one != two)[0])  # The first size of the first input with rows.
+    size = apply("GatherV2", vector, constant(first), constant(0))
+    rows = apply("FloorDiv", size, number(one[first]))
+    rows = apply("Minimum", apply("Maximum", rows, number(1)), number(branch.most_rows))
+    expected = apply("AddV2", apply("Mul", rows, number(two - one)), number(2 * one - two))
+    return apply("All", apply("Equal", vector, expected), constant(0))
+
+
+def _describe(
+    inputs: Sequence[Tensor], guards: Sequence[Guard], ranked: bool
+) -> tuple[Tensor, list[list[Any]]]:
+    known = list(guards[0].values)
+    dtype = types.FLOAT64 if known else types.INT32
+    pieces = [apply("Shape", tensor) for tensor in inputs]
+    cases = [[size for shape in guard.shapes for size in shape] for guard in guards]
+    if not ranked or known:
+        pieces.insert(0, apply("Pack", *(apply("Rank", tensor) for tensor in inputs)))
+        pieces += [apply("Reshape", inputs[port], constant([-1])) for port in known]
+        for case, guard in zip(cases, guards, strict=True):
+            case[:0] = map(len, guard.shapes)
+            case += [item for port in known for item in guard.values[port]]
+        # The vector's length now depends on the request, so all are brought to one length.
+        length = max(map(len, cases))
+        cases = [case + [0] * (length - len(case)) for case in cases]
+        pieces = [cast(piece, dtype) for piece in pieces]
+        padded = apply("ConcatV2", *pieces, constant(np.zeros(length), dtype), constant(0))
+        pieces = [apply("Slice", padded, constant([0]), constant([length]))]
+    return apply("ConcatV2", *pieces, constant(0)) if pieces[1:] else pieces[0], cases

@@ -1,0 +1,48 @@
+"""What the target and the user ask of a cut."""
+
+from __future__ import annotations
+
+import fnmatch
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tensorlift._graph import types
+from tensorlift._graph.ir import Node
+
+_DOUBLES = frozenset({types.FLOAT64, types.COMPLEX128})
+
+
+@dataclass(frozen=True)
+class Rules:
+    """Limits beyond those of `support`, which hold for any device.
+
+    Attributes:
+        accelerator: The user wants the work off the CPU, so a small product is worth a stage.
+        doubles: Whether the device has IEEE float64.
+        refused: For nodes that must stay on the host, by name, why.
+    """
+
+    accelerator: bool = False
+    doubles: bool = True
+    keep_on_host: Sequence[str] = ()
+    max_stages: int | None = None
+    refused: Mapping[str, str] = field(default_factory=dict)
+
+    def veto(self, node: Node) -> str | None:
+        for pattern in self.keep_on_host:
+            if matches(pattern, node.op, node.name):
+                return f"--keep-on-host {pattern} keeps it here"
+        if not self.doubles and any(t.dtype in _DOUBLES for t in [*node.inputs, *node.outputs]):
+            return "it works in float64, which a TPU only approximates"
+        return self.refused.get(node.name)
+
+
+ANY_DEVICE = Rules()
+
+
+def matches(pattern: str, op: str, name: str) -> bool:
+    """Whether a glob fits the op's type, or its name from any slash on."""
+    return any(
+        fnmatch.fnmatchcase(text, glob)
+        for text, glob in ((op, pattern), (name, pattern), (name, f"*/{pattern}"))
+    )

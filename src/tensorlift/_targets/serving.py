@@ -1,0 +1,36 @@
+"""The TF Serving command that an output needs."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Sequence
+
+from tensorlift._graph.model import Model
+from tensorlift.storage._paths import canonical
+
+
+def uses_xla(model: Model) -> bool:
+    nodes = (node for graph in model.graphs() for node in graph.all_nodes())
+    return any(node.compiled or node.op == "XlaCallModule" for node in nodes)
+
+
+def serving_command(
+    destination: str, tags: Sequence[str], compilers: Sequence[str], threads: int | None
+) -> str:
+    """TF Serving wants the folder above a numbered version, so another is linked into place."""
+    path = canonical(destination)
+    base, _, version = path.rpartition("/")
+    prepare = ""
+    if not version.isdecimal():
+        base = f"{path}-versions"
+        prepare = f"mkdir -p {shlex.quote(base)} && ln -sfn {shlex.join([path, base + '/1'])} && "
+    name = re.sub(r"[^\w.-]", "_", base.rpartition("/")[2].removesuffix("-versions"), flags=re.A)
+    command = ["tensorflow_model_server", "--rest_api_port=8501", f"--model_name={name}"]
+    command.append(f"--model_base_path={base}")
+    if set(tags) != {"serve"}:
+        command.append(f"--saved_model_tags={','.join(tags)}")
+    command += [f"--xla_{device}_compilation_enabled=true" for device in compilers]
+    if threads:
+        command += [f"--tensorflow_{pool}_op_parallelism={threads}" for pool in ("intra", "inter")]
+    return ("" if "://" in path else prepare) + shlex.join(command)
