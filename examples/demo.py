@@ -42,8 +42,7 @@ def trained_or_seeded():
 
 def label(model, jpegs):
     answer = tf.saved_model.load(str(model)).signatures["serving_default"](jpegs=tf.constant(jpegs))
-    pairs = zip(answer["label"].numpy(), answer["score"].numpy(), strict=True)
-    return [(name.decode(), score) for name, score in pairs]
+    return [name.decode() for name in answer["label"].numpy()]
 
 
 def main():
@@ -65,11 +64,11 @@ def main():
     before, after = label(original, jpegs), label(converted, jpegs)
     print(f"\n{'Photo':12}{'Before':28}After")
     for name, *results in zip(PHOTOS, before, after, strict=True):
-        print(f"{name:12}" + "".join(f"{f'{text} ({score:.4f})':28}" for text, score in results))
+        print(f"{name:12}" + "".join(f"{text:28}" for text in results))
     report = json.loads((converted / "assets.extra/tensorlift/report.json").read_text())
     (lap,) = report["signatures"][0]["timings"]
     print(f"\nMeasured speed-up, JPEG to label at batch 1: {lap['speedup']:.2f}x")
-    if [text for text, _ in before] != [text for text, _ in after]:
+    if before != after:
         sys.exit("The labels differ.")
 
 

@@ -67,14 +67,15 @@ def decode(jpeg):
     return tf.image.resize(tf.image.resize_with_crop_or_pad(image, side, side), (SIZE, SIZE))
 
 
-def export(model, labels, path):
+def export(model, labels, path, with_score=False):
     ids = tf.range(len(labels), dtype=tf.int64)
     table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(ids, labels), "unknown")
 
     def serve(jpegs):
         pixels = tf.map_fn(decode, jpegs, fn_output_signature=tf.TensorSpec((SIZE, SIZE, 3)))
         scores = model((pixels / 255 - MEAN) / DEVIATION)
-        return {"label": table.lookup(tf.argmax(scores, 1)), "score": tf.reduce_max(scores, 1)}
+        answer = {"label": table.lookup(tf.argmax(scores, 1))}
+        return answer | ({"score": tf.reduce_max(scores, 1)} if with_score else {})
 
     archive = keras.export.ExportArchive()
     archive.track(model)

@@ -8,6 +8,13 @@ os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
 import_tensorflow()  # Before any test module does, so that nothing calls out.
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TENSORLIFT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _brief_races(monkeypatch):
     """Tests check what the tuner does with times, never the times themselves."""

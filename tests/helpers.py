@@ -2,8 +2,10 @@
 
 import contextlib
 import hashlib
+import shutil
 import subprocess
 import sys
+import tempfile
 from collections import Counter
 from pathlib import Path
 
@@ -64,8 +66,9 @@ def v1_model(path, tags=("serve",)):
         v1.enable_control_flow_v2()
 
 
-def meta_graph(path):
-    return SavedModel.FromString((Path(path) / "saved_model.pb").read_bytes()).meta_graphs[0]
+def meta_graph(path, index=0):
+    """The first graph: in an output for a TPU, that is the twin."""
+    return SavedModel.FromString((Path(path) / "saved_model.pb").read_bytes()).meta_graphs[index]
 
 
 class Served:
@@ -116,7 +119,7 @@ def assert_same(expected, actual, tolerance=1e-4):
             np.testing.assert_array_equal(got, want, key)
 
 
-def assert_behave_alike(original, other, requests, signature="serving_default"):
+def assert_behave_alike(original, other, requests, signature="serving_default", tolerance=1e-4):
     """Both answer alike, or both refuse. Returns how many were answered."""
     first, second, answered = Served(original), Served(other), 0
     for request in requests:
@@ -126,7 +129,7 @@ def assert_behave_alike(original, other, requests, signature="serving_default"):
             with pytest.raises(tf.errors.OpError):
                 second(signature, **request)
         else:
-            assert_same(expected, second(signature, **request))
+            assert_same(expected, second(signature, **request), tolerance)
             answered += 1
     return answered
 
@@ -138,10 +141,48 @@ def convert(src, dst=None, **options):
     return report
 
 
-def op_counts(path):
-    graph = meta_graph(path).graph_def
-    nodes = [*graph.node, *(n for f in graph.library.function for n in f.node_def)]
-    return Counter(node.op for node in nodes)
+def for_tpu(src, dst=None, **options):
+    """Convert for a v5e, without the compiler unless it is asked for."""
+    return convert(src, dst, **{"target": "tpu-v5e", "compile": False, **options})
+
+
+def lowerings(result):
+    """Of each device stage in the first signature of a report or plan."""
+    stages = getattr(result, "plan", result).signatures[0].stages
+    return [stage.lowering for stage in stages if stage.placement == "device"]
+
+
+def all_nodes(path, index=0):
+    graph = meta_graph(path, index).graph_def
+    return [*graph.node, *(n for f in graph.library.function for n in f.node_def)]
+
+
+def op_counts(path, index=0):
+    return Counter(node.op for node in all_nodes(path, index))
+
+
+def runs_program(path, signature="serving_default", /, **inputs):
+    """Whether a request reaches a device stage's program, and no stage's fallback."""
+    saved = SavedModel.FromString((Path(path) / "saved_model.pb").read_bytes())
+    for function in saved.meta_graphs[0].graph_def.library.function:
+        for node in [n for n in function.node_def if "_tensorlift_fallback" in n.attr]:
+            no = function.node_def.add(name="no", op="Const")
+            no.attr["dtype"].type = tf.bool.as_datatype_enum
+            no.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(False))
+            check = function.node_def.add(name="trap", op="Assert", input=["no:output:0"] * 2)
+            check.attr["T"].list.type.append(tf.bool.as_datatype_enum)
+            function.signature.is_stateful = True
+            node.input.append("^trap")
+    with tempfile.TemporaryDirectory() as scratch:
+        shutil.copytree(path, scratch, dirs_exist_ok=True)
+        Path(scratch, "saved_model.pb").write_bytes(saved.SerializeToString())
+        try:
+            Served(scratch)(signature, **inputs)
+        except tf.errors.InvalidArgumentError as error:
+            if "assertion failed" not in error.message:
+                raise
+            return False
+    return True
 
 
 def snapshot(folder):

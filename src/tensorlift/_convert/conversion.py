@@ -43,6 +43,10 @@ _PRECISION_ROUNDS = 5
 _Written = tuple[Verification, dict[Graph, str]]
 
 
+def _failed(result: _Written | None) -> bool:
+    return result is None or not result[0].passed
+
+
 class Conversion:
     """Call `simplify`, and then `write`."""
 
@@ -109,19 +113,25 @@ class Conversion:
 
     def _write_verified(self, folder: Path) -> _Written:
         result = self._try(folder)
-        for _ in range(_PRECISION_ROUNDS if PRECISION in self._settings.passes else 0):
-            failed = (
-                [check.name for check in result[0].signatures if check.problems] if result else []
-            )
-            if not keep_sensitive(self._bench, self.staged, failed):
+        reduced = PRECISION in self._settings.passes - self._without(())
+
+        def in_float32(skip: Collection[str]) -> str | None:
+            return self._problem(self._install, [*skip, PRECISION])
+
+        if _failed(result) and (not reduced or in_float32(())):
+            self._options.say("Looking for the option that changes the answers")
+            lowering = (name for name in PASSES if name in self._settings.passes - {PRECISION})
+            self.dropped += find_faults([*OPTIONS, XLA, *lowering], in_float32)
+            result = self._try(folder)
+        for _ in range(_PRECISION_ROUNDS if reduced else 0):
+            checks = result[0].signatures if result else ()
+            if not keep_sensitive(self._bench, self.staged, [c.name for c in checks if c.problems]):
                 break
             result = self._try(folder)
-        if result is None or not result[0].passed:
-            self._options.say("Looking for the option that changes the answers")
-            for slot in self.staged.slots:
-                slot.float32.clear()
-            suspects = [*OPTIONS, XLA, *(name for name in PASSES if name in self._settings.passes)]
-            self.dropped += find_faults(suspects, partial(self._problem, self._install))
+        if result is None or _failed(result):
+            if reduced:
+                why = self._problem(self._install, ()) or "the answers vary with it"
+                self.dropped.append(DroppedPass(PRECISION, why))
             self._install(())
             self._compilers.check(self.staged)
             result = self._write(folder)

@@ -7,6 +7,7 @@ and the worst are kept in float32 until the rest together are good enough.
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import heapq
 import math
@@ -27,9 +28,11 @@ from tensorlift._graph.session import RunError, Session, load
 from tensorlift._lowering import byte_packing, precision
 from tensorlift._lowering.lower import input_site
 from tensorlift._lowering.settings import BYTE_PACKING
+from tensorlift._planner.cost import HEAVY
 
-_WORST_REQUESTS, _MOST_SPLITS = 3, 100
-_MARGIN = 0.6  # Of the tolerance, since a compiled stage rounds in slightly other places.
+_WORST_REQUESTS = 2
+_FEWEST_SPLITS, _MOST_SPLITS, _FLOPS_BUDGET = 8, 100, 1e11  # Fewer trials for a costly model.
+_MARGIN = 0.5  # Of the tolerance, since a compiled stage rounds in slightly other places.
 
 
 def keep_sensitive(bench: Bench, staged: Staged, signatures: Collection[str]) -> bool:
@@ -45,28 +48,39 @@ def keep_sensitive(bench: Bench, staged: Staged, signatures: Collection[str]) ->
             error = _measure(bench, session, name, len(switches.sites))
             everything = range(len(switches.sites))
             goal = _MARGIN * min(bench.options.allowed_error, error(everything))
-            for index in _worst(everything, error, goal):
+            flops = sum(part.stage.flops for part in staged.parts[name])
+            splits = min(max(round(_FLOPS_BUDGET / max(1, flops)), _FEWEST_SPLITS), _MOST_SPLITS)
+            for index in _worst(everything, error, goal, splits):
                 slot, site = switches.sites[index]
                 slot.float32.add(site)
                 added = True
     return added
 
 
-def _worst(sites: Sequence[int], error: Callable[[Sequence[int]], float], goal: float) -> list[int]:
-    kept: list[int] = []
-    groups, splits = [(0.0, list(sites))], 0
-    while groups:
-        _, group = heapq.heappop(groups)
-        if len(group) > 1 and splits < _MOST_SPLITS:
-            splits += 1
-            for half in (group[: len(group) // 2], group[len(group) // 2 :]):
-                # Errors add as squares, so this ranks a group by its typical member.
-                heapq.heappush(groups, (-error(half) / math.sqrt(len(half)), half))
-        else:
-            kept += group
-            if error([site for site in sites if site not in kept]) <= goal:
-                break
-    return kept
+def _worst(
+    sites: Sequence[int], error: Callable[[Sequence[int]], float], goal: float, splits: int
+) -> list[int]:
+    """The fewest sites without which the error is within the goal, as far as `splits` can tell."""
+    groups, single = [(0.0, list(sites))], list[tuple[float, list[int]]]()
+    while groups and splits:
+        rank, group = heapq.heappop(groups)
+        if len(group) == 1:
+            single.append((rank, group))
+            if error(_without(sites, single)) <= goal:
+                return [group[0] for _, group in single]
+            continue
+        splits -= 1
+        for half in (group[: len(group) // 2], group[len(group) // 2 :]):
+            heapq.heappush(groups, (-error(half), half))
+    # Errors add as squares, so this ranks a group by its typical member.
+    ranked = sorted([*single, *groups], key=lambda pair: pair[0] / math.sqrt(len(pair[1])))
+    counts = range(1, len(ranked))
+    enough = bisect.bisect(counts, False, key=lambda n: error(_without(sites, ranked[:n])) <= goal)
+    return [site for _, group in ranked[: enough + 1] for site in group]
+
+
+def _without(sites: Sequence[int], groups: Sequence[tuple[float, list[int]]]) -> list[int]:
+    return sorted(set(sites).difference(*(group for _, group in groups)))
 
 
 def _measure(
@@ -150,7 +164,7 @@ class _Switches:
             changed |= {x: switch(node.name, x, self._round(x)) for x in node.outputs}
         for node in readers:
             node.inputs = [changed.get(x, x) for x in node.inputs]
-            if node in narrowing.nodes:
+            if node in narrowing.nodes and node.op in HEAVY:
                 node.inputs = [
                     switch(node.name, x, self._round(x)) if x.dtype == types.FLOAT32 else x
                     for x in node.inputs

@@ -38,6 +38,7 @@ __all__ = [
     "make_callable",
     "marking_ops",
     "op_def",
+    "register_function",
     "register_xla_kernels",
     "run_op",
     "tf",
@@ -75,6 +76,12 @@ def run_op(op: str, inputs: Sequence[tuple[Any, int]], attrs: Sequence[Any], out
 def marking_ops(attribute: str, text: str) -> Any:
     """A context in which each new op of the graph being traced gets this attribute."""
     return tf.compat.v1.get_default_graph()._attr_scope({attribute: AttrValue(s=text.encode())})
+
+
+def register_function(definition: Any) -> None:
+    """Importing a graph while tracing leaves its functions unknown to the compilers."""
+    if not context.context().has_function(definition.signature.name):
+        context.context().add_function_def(definition)
 
 
 def make_callable(session: Any, options: Any) -> Any:

@@ -11,6 +11,7 @@ from tensorlift._graph.inline import instantiate
 from tensorlift._graph.ir import Graph, Node, Tensor, call, cast, constant, function, inputs_like
 from tensorlift._graph.weights import Weight
 from tensorlift._lowering import (
+    barriers,
     batching,
     byte_packing,
     full_precision,
@@ -224,6 +225,8 @@ class _Lowering:
             narrow_inputs, rounded = narrowing.crossing(), set(narrowing.nodes)
             narrowing.apply()
             self._rounded |= narrowing.weights
+            if settings.compiled and rounded:
+                barriers.run(program)
             applied |= dict.fromkeys([passes.PRECISION] if rounded else [])
         if settings.accelerator:
             # A TPU's default is bfloat16, which does not hold a float16 either.

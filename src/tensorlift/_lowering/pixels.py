@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorlift._graph import ops, types
 from tensorlift._graph.editor import integers, value
-from tensorlift._graph.ir import Node, Tensor
+from tensorlift._graph.ir import Node, Tensor, skip_identities
 
 _KEEP_CHANNELS = frozenset(
     {"EnsureShape", "Identity", "ResizeNearestNeighbor", "TensorListGetItem", "TensorListStack"}
@@ -64,7 +64,7 @@ class _Tracer:
         node, port = tensor
         if node.op == ops.WHILE:  # A list that each turn adds an item to, as in `map_fn`.
             body = node.bodies[1]
-            write = body.outputs[port].node
+            write = skip_identities(body.outputs[port]).node
             fills = write.op == "TensorListSetItem" and write.inputs[0] == body.parameters[port]
             if not fills or node.inputs[port].node.op != "TensorListReserve":
                 return None

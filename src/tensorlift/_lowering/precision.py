@@ -5,8 +5,8 @@
 Only ops that move values or combine two of them turn narrow, and only on the way from one product
 to another. So what comes before the first product or after the last stays float32, as do softmax,
 sums, norms, and whatever is computed from those. A last product reads narrow operands and gives
-float32, since logits and box offsets need their digits. An op stays float32 too if one of its
-constants would overflow.
+float32, since logits and box offsets need their digits. Biases stay float32, and so does an op with
+a constant that would overflow.
 """
 
 from __future__ import annotations
@@ -89,8 +89,9 @@ class Narrowing:
         for node in reversed(order):
             sources = [tensor.node for tensor in _floats(node)]
             if node in able and (node.op in HEAVY or node in useful):
-                self.nodes[node] = None
                 useful.update(sources)
+                if not _adds_constants(node):
+                    self.nodes[node] = None
                 if node not in upstream:
                     self.last.add(node)
             if (node.op in HEAVY or node in upstream) and node.op not in ops.SHAPE_ONLY:
@@ -104,7 +105,7 @@ class Narrowing:
         computed = [tensor.node for tensor in floats if not tensor.node.value]
         if node.op in HEAVY:
             fits = len(floats) == 2
-        elif node.op in _ARITHMETIC and any(weight.size > 1 for weight in weights):
+        elif _adds_constants(node):
             # Other than a bias, such a constant belongs to a norm or to anchors.
             fits = node.op in ("AddV2", "BiasAdd") and all(n.op in HEAVY for n in computed)
         else:
@@ -127,6 +128,12 @@ class Narrowing:
             if kind == "type" and node.attrs[key] == types.FLOAT32:
                 node.attrs[key] = self._dtype
         node.dtypes = definition.output_dtypes(node.attrs)
+
+
+def _adds_constants(node: Node) -> bool:
+    """A bias is added in float32: its rounding would be the same at every pixel, and add up."""
+    weights = (tensor.node.value for tensor in node.inputs)
+    return node.op in _ARITHMETIC and any(weight and weight.size > 1 for weight in weights)
 
 
 def _floats(node: Node) -> Iterator[Tensor]:

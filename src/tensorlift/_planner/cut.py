@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 from tensorlift._graph import frames, ops, types
 from tensorlift._graph.ir import Graph, Node, ancestors
@@ -26,6 +27,21 @@ MIN_FLOPS = 4096  # Less than this does not pay for a call on the CPU.
 _ROUNDS = 4
 
 
+@dataclass(frozen=True)
+class Worth:
+    """What is worth the trouble.
+
+    Attributes:
+        flops: The least work in a device stage.
+        product: Whether a stage must hold a convolution or a matrix product.
+        bytes: The least saving for which ops at a stage's edge go to the host.
+    """
+
+    flops: int
+    product: bool = False
+    bytes: int = 1
+
+
 class Cutter:
     """Cuts one graph.
 
@@ -36,11 +52,11 @@ class Cutter:
     """
 
     def __init__(
-        self, graph: Graph, reasons: Mapping[Node, str], costs: Costs, min_flops: int
+        self, graph: Graph, reasons: Mapping[Node, str], costs: Costs, worth: Worth
     ) -> None:
         everything = graph.nodes()
         self.reasons = dict(reasons)
-        self._costs, self._min_flops = costs, min_flops
+        self._costs, self._worth = costs, worth
         self._order = [n for n in everything if not is_leaf(n) and n not in graph.inputs]
         self._marked = {node for node in self._order if ops.MARKED in node.attrs}
         self._anchors = costs.heavy | self._marked  # No saving sends these to the host.
@@ -148,7 +164,9 @@ class Cutter:
     def _shed_edges(self, group: list[Node]) -> bool:
         heavy = [piece for piece in self._pieces(group) if not self._anchors.isdisjoint(piece)]
         shed = (
-            nodes_to_shed(piece, self._anchors, self.users, self._costs, self._pieces)
+            nodes_to_shed(
+                piece, self._anchors, self.users, self._costs, self._pieces, self._worth.bytes
+            )
             for piece in heavy
         )
         return self._to_host([node for nodes in shed for node in nodes], FEWER_BYTES)
@@ -159,14 +177,14 @@ class Cutter:
         crossing = {t for node in light for t in node.inputs if t.node not in inside}
         crossing |= {node[0] for node in light if node.dtypes and set(self.users[node]) - inside}
         moved = sum(self._costs.bytes(tensor) for tensor in crossing if not tensor.node.value)
-        return sum(self._costs.flops[node] for node in light) >= max(
-            moved, self._min_flops, MIN_FLOPS
-        )
+        flops = sum(self._costs.flops[node] for node in light)
+        return flops >= max(moved, self._worth.flops, MIN_FLOPS)
 
     def _dissolve(self, group: list[Node]) -> bool:
         """Enforce what must hold of every device stage: enough work, and no list at its edge."""
         flops = sum(self._costs.flops[node] for node in group)
-        if flops < self._min_flops and self._marked.isdisjoint(group):
+        light = self._worth.product and self._anchors.isdisjoint(group)
+        if (light or flops < self._worth.flops) and self._marked.isdisjoint(group):
             return self._to_host(group, TOO_SMALL)
         inside = set(group)
         pending = [node for node in group if any(n not in inside for n in self._list_mates(node))]

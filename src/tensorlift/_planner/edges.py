@@ -18,13 +18,14 @@ def nodes_to_shed(
     users: Mapping[Node, Sequence[Node]],
     costs: Costs,
     pieces: Callable[[Sequence[Node]], list[list[Node]]],
+    least_saving: int,
 ) -> list[Node]:
     """The nodes before the first and after the last anchor that are better off on the host.
 
     Each connected run of them is swept from the outside in, and the best stopping point is taken.
     On a tie the work stays on the device.
     """
-    crossing = _Crossing(stage, users, costs)
+    crossing = _Crossing(stage, users, costs, least_saving)
     after, before = anchors.intersection(stage), anchors.intersection(stage)
     for node in stage:
         if not after.isdisjoint(node.sources()):
@@ -42,10 +43,14 @@ class _Crossing:
     """The bytes that cross a stage's edge, kept up to date as nodes leave and return."""
 
     def __init__(
-        self, stage: Sequence[Node], users: Mapping[Node, Sequence[Node]], costs: Costs
+        self,
+        stage: Sequence[Node],
+        users: Mapping[Node, Sequence[Node]],
+        costs: Costs,
+        least_saving: int,
     ) -> None:
         self.inside = set(stage)
-        self._costs = costs
+        self._costs, self._least_saving = costs, least_saving
         self._reads_inside = Counter(tensor for node in stage for tensor in node.inputs)
         outside = {user for node in stage for user in users[node]} - self.inside
         self._reads_outside = Counter(tensor for node in outside for tensor in node.inputs)
@@ -57,6 +62,7 @@ class _Crossing:
             total += self._move(node)
             if total < lowest:
                 lowest, best = total, count
+        best = best if -lowest >= self._least_saving else 0
         for node in nodes[best:]:
             self._move(node)
         return nodes[:best]

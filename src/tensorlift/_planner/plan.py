@@ -11,12 +11,13 @@ from tensorlift._graph import frames, ops, types
 from tensorlift._graph.ir import Graph, Node, Tensor
 from tensorlift._graph.types import Shape
 from tensorlift._planner.cost import Costs
-from tensorlift._planner.cut import MIN_FLOPS, Cutter
+from tensorlift._planner.cut import MIN_FLOPS, Cutter, Worth
 from tensorlift._planner.rules import ANY_DEVICE, Rules
 from tensorlift._planner.support import Support, is_leaf, judge, turn_by_turn
 from tensorlift._records.plan import Op, SignaturePlan, Stage, TensorSpec
 
 _MIN_SHARE = 0.005  # Of the signature's FLOPs, in each device stage.
+_SMALL_TRANSFER = 16 << 10  # Bytes that cross faster than the host would run one more op.
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,10 +45,13 @@ def plan_graph(
     graph: Graph, input_shapes: Sequence[Shape], batch_size: int, rules: Rules = ANY_DEVICE
 ) -> list[Part]:
     costs = Costs(graph, input_shapes, batch_size)
-    min_flops = max(1 if rules.accelerator else MIN_FLOPS, round(_MIN_SHARE * costs.total))
+    share = round(_MIN_SHARE * costs.total)
+    worth = Worth(max(MIN_FLOPS, share))
+    if rules.accelerator:
+        worth = Worth(max(1, share), bool(costs.heavy), _SMALL_TRANSFER)
     while True:
         support = judge(graph, range(len(graph.inputs)), rules=rules)
-        parts = list(_Planner(min_flops).parts(graph, support, costs, None, False))
+        parts = list(_Planner(worth).parts(graph, support, costs, None, False))
         on_device = [part for part in parts if part.stage.placement == "device"]
         if rules.max_stages is None or len(on_device) <= rules.max_stages:
             return parts
@@ -64,14 +68,14 @@ def describe(name: str, parts: Sequence[Part]) -> SignaturePlan:
 
 
 class _Planner:
-    def __init__(self, min_flops: int) -> None:
-        self._min_flops = min_flops
+    def __init__(self, worth: Worth) -> None:
+        self._worth = worth
         self._count = 0
 
     def parts(
         self, graph: Graph, support: Support, costs: Costs, inside: str | None, looped: bool
     ) -> Iterator[Part]:
-        cutter = Cutter(graph, support.reasons, costs, self._min_flops)
+        cutter = Cutter(graph, support.reasons, costs, self._worth)
         framed = frames.in_loops(graph.nodes())
         for nodes in cutter.stages:
             opened = [

@@ -89,6 +89,11 @@ class Compiler:
         return figures
 
     def _figures(self, answer: dict[str, Any]) -> Figures:
+        if "unreadable" in answer:
+            raise InputError(
+                f"JAX cannot read this TensorFlow's StableHLO: {answer['unreadable']}. "
+                "Upgrade JAX, or convert with --no-compile."
+            )
         if error := answer.get("error"):
             if not (error.startswith("RESOURCE_EXHAUSTED") and "hbm" in error[:300].lower()):
                 raise RefusedError("the TPU compiler", error)

@@ -59,8 +59,10 @@ def main(topology: str, megacore: str) -> None:
     for line in sys.stdin:
         try:
             answer = _compile(device, json.loads(line))
-        except (jax.errors.JaxRuntimeError, ir.MLIRError) as error:
+        except jax.errors.JaxRuntimeError as error:
             answer = {"error": str(error)[:2000]}
+        except ir.MLIRError as error:
+            answer = {"unreadable": " ".join(str(error).split())[:300]}
         print(json.dumps(answer), file=answers, flush=True)
 
 

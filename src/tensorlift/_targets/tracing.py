@@ -11,11 +11,12 @@ from tensorlift._graph import types
 from tensorlift._graph.encode import Encoder
 from tensorlift._graph.ir import Graph, Node, Tensor, ancestors, apply, placeholder
 from tensorlift._graph.model import Model
-from tensorlift._graph.tensorflow import GraphDef, tf
+from tensorlift._graph.tensorflow import GraphDef, register_function, tf
 from tensorlift._graph.weights import Weight
 from tensorlift._lowering.crossing import Sizes
 from tensorlift._lowering.guard import compilable
 
+_LOCATIONS = re.compile(r'^#loc.*\n| loc\((?:[^()"]|"(?:[^"\\]|\\.)*"|\([^()]*\))*\)', re.M)
 _serial = itertools.count()
 
 
@@ -54,6 +55,9 @@ def trace(
     handles = (node.name for node in proto.node if node.op == "VarHandleOp")
     arguments |= dict.fromkeys(handles, ((), types.RESOURCE))
 
+    for definition in proto.library.function:
+        register_function(definition)
+
     def program(*tensors: Any) -> Any:
         feeds = {f"{name}:0": tensor for name, tensor in zip(arguments, tensors, strict=True)}
         fetches = [f"{names[result.node]}:0" for result in results]
@@ -66,7 +70,7 @@ def trace(
 def stablehlo(graph: Graph, shapes: Sequence[Sizes], model: Model) -> tuple[str, dict[str, Weight]]:
     """The module as text, and the weights that it takes after the graph's inputs.
 
-    The text holds no weight, and no name or location, so equal programs give equal text.
+    The text holds no name or location, so equal programs give equal text.
     """
     function, specs, weights = trace(graph, shapes, model, compiled=True)
     try:
@@ -74,7 +78,7 @@ def stablehlo(graph: Graph, shapes: Sequence[Sizes], model: Model) -> tuple[str,
             text: str = function.experimental_get_compiler_ir(*specs)(stage="stablehlo")
     except (tf.errors.OpError, ValueError) as error:
         raise RefusedError("XLA", re.sub(r"^Failed getting HLO text: '", "", str(error))) from error
-    text = re.sub(r'^#loc.*\n| loc\((#loc\d*|unknown|"[^"]*")\)', "", text, flags=re.M)
+    text = _LOCATIONS.sub("", text)
     symbol = r'@("[^"]*"|[\w.$-]+)'
     defined = re.findall(rf"^(?:module|\s*func\.func private) {symbol}", text, flags=re.M)
     renamed = {name: f"@part_{n}" if n else "@stage" for n, name in enumerate(defined)}

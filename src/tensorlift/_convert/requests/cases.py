@@ -148,6 +148,7 @@ class _Chooser:
                     cases.shaped[None, size] = request
                     made = cases.warmup[:1] if size != spare else []
                     cases.warmup += [with_rows(other, signature, size) for other in made]
+        cases.warmup = list({repr([a.shape for a in r.values()]): r for r in cases.warmup}.values())
         if options.length_buckets and style and (padded := sequences(signature, options)):
 
             def of_length(length: int, size: int) -> Request:
