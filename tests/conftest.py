@@ -4,8 +4,24 @@ import pytest
 
 from tensorlift._environment import import_tensorflow
 
+_USERS_ENVIRONMENT = dict(os.environ)
 os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
 import_tensorflow()  # Before any test module does, so that nothing calls out.
+
+
+def pytest_collection_modifyitems(config, items):
+    for kind in ("tpu", "gpu"):
+        for item in items if kind not in config.option.markexpr else ():
+            if item.get_closest_marker(kind):
+                item.add_marker(
+                    pytest.mark.skip(f"needs a real {kind.upper()}: run with -m {kind}")
+                )
+
+
+@pytest.fixture
+def users_environment():
+    """Without the stand-ins for a TPU that keep libtpu off the network."""
+    return _USERS_ENVIRONMENT
 
 
 @pytest.fixture(autouse=True, scope="session")

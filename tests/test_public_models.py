@@ -1,5 +1,7 @@
 """Models that others wrote, on requests that the conversion never saw."""
 
+import re
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -9,6 +11,7 @@ from helpers import (
     assert_same,
     convert,
     floats,
+    for_tpu,
     meta_graph,
     needs_public_data,
     v1,
@@ -94,6 +97,19 @@ def test_it_converts_and_agrees(name, tmp_path):
     assert set(tf.saved_model.load(report.destination).signatures) >= {
         s.name for s in report.signatures
     }
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_it_converts_for_a_tpu_or_says_why_not(name, tmp_path):
+    original = MODELS / name
+    try:
+        report = for_tpu(original, tmp_path / "out", compile=None)
+    except tensorlift.PlacementError as error:
+        assert re.search(r"% of the FLOPs\. (In the way: \w+|.* computes nothing)", str(error))  # noqa: PT017
+        return
+    stages = (stage for plan in report.plan.signatures for stage in plan.stages if stage.lowering)
+    assert {one.status for s in stages for one in s.lowering.compilations} == {"compiled"}
+    assert tensorlift.verify(original, report.destination).passed
 
 
 def test_a_dropped_op_is_named():

@@ -108,6 +108,8 @@ def predict(staged: Staged, options: Options) -> None:
         for length in lengths:
             for size in (*options.batch_sizes, options.spare_batch_size):
                 given = staged.input_shapes(name, size, length)
+                if None in map(types.static, given):
+                    continue
                 found = _shapes_through_stages(graph, given, size)
                 for slot in slots:
                     if guard := _guard(staged, slot, graph, given, found):

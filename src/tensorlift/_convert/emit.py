@@ -58,6 +58,7 @@ def emit(staged: Staged, options: Options, folder: Path) -> list[str]:
                         {"name": x.node.name, "dtype": types.name(x.dtype), "shape": shape}
                         for x, shape in inputs
                     ],
+                    "checked": case.checked,
                     "weights": [stored[weight.digest][0] for weight in weights.values()],
                 }
             )

@@ -26,7 +26,7 @@ from tensorlift._graph.ir import Graph, Tensor, apply, cast, constant, make, pla
 from tensorlift._graph.model import positional
 from tensorlift._graph.session import RunError, Session, load
 from tensorlift._lowering import byte_packing, precision
-from tensorlift._lowering.lower import input_site
+from tensorlift._lowering.program import input_site
 from tensorlift._lowering.settings import BYTE_PACKING
 from tensorlift._planner.cost import HEAVY
 

@@ -90,13 +90,17 @@ class Decisions:
     _simplified: dict[Graph, tuple[set[str], Graph, list[str]]] = field(default_factory=dict)
 
     def simplified(
-        self, model: Model, graph: Graph, skip: Collection[str]
+        self, model: Model, graph: Graph, skip: Collection[str], adopt: bool
     ) -> tuple[Graph, list[str]]:
         """A simplified copy, and the passes that changed it."""
         skip = set(SIMPLIFYING).intersection(skip)
         if graph not in self._simplified or self._simplified[graph][0] != skip:
             pipeline = Pipeline(read_only_values(model), skip)
-            self._simplified[graph] = skip, pipeline.simplify(graph), list(pipeline.applied)
+            self._simplified[graph] = (
+                skip,
+                pipeline.simplify(graph, adopt=adopt),
+                list(pipeline.applied),
+            )
         _, simplified, applied = self._simplified[graph]
         return simplified.copy(), applied
 
@@ -123,7 +127,9 @@ class Staged:
         self._variables = Variables()
         for graph, all_names in model.graphs().items():
             if names := [name for name in all_names if name not in decisions.left]:
-                simplified, applied = decisions.simplified(model, graph, skip)
+                simplified, applied = decisions.simplified(
+                    model, graph, skip, options.settings.checks
+                )
                 self.simplified_by |= dict.fromkeys(applied)
                 self._graphs |= dict.fromkeys(names, simplified)
                 self._cut(names, STAGES not in skip)
@@ -136,6 +142,7 @@ class Staged:
             self.padding[name] = buckets.pad(graph, padded, lengths, options.pad_values, cuts)
         rules = Rules(
             accelerator=options.settings.accelerator,
+            checks=options.settings.checks,
             doubles=not options.settings.chip,
             keep_on_host=options.keep_on_host,
             max_stages=options.max_stages,

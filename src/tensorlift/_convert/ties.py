@@ -33,6 +33,7 @@ from tensorlift._targets.serving import uses_xla
 _ORDERS = ("ArgMax", "ArgMin", "TopK", "InTopK", "NonMaxSuppression", "CombinedNonMax")
 _THRESHOLDS = frozenset(
     {"Bucketize", "Ceil", "Floor", "Greater", "GreaterEqual", "Less", "LessEqual", "Rint", "Round"}
+    | {"CropAndResize"}  # A sample on the image's edge is either inside it or outside.
 )
 _SHAKES = 32
 

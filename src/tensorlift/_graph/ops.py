@@ -39,6 +39,7 @@ ON_HOST = "_tensorlift_on_host"  # Not written as an attribute, but as the node'
 
 INLINE_ELEMENTS = 128  # A larger constant is a weight, and is stored once for all who use it.
 
+DIVISIONS = frozenset({"Div", "FloorDiv", "FloorMod", "Mod", "Pow", "TruncateDiv", "TruncateMod"})
 ROUNDING = frozenset({"Ceil", "Floor", "FloorDiv", "FloorMod", "Rint", "Round"})
 ELEMENTWISE = ROUNDING | {
     *("Abs", "Acos", "Acosh", "Add", "AddN", "AddV2", "Angle", "Asin", "Asinh", "Atan", "Atan2"),

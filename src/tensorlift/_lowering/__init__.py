@@ -1,1 +1,1 @@
-"""From a planned stage to the graph that runs it. `lower.py` has the order of the passes."""
+"""From a planned stage to the graph that runs it. `program.py` has the order of the passes."""

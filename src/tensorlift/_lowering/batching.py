@@ -58,8 +58,8 @@ class ByRows:
         needed: Collection[int],
         sightings: Sequence[Sighting],
     ) -> None:
-        if stage.effects:
-            raise MixedRowsError("a later op waits for one inside it")
+        if any(node.op == "Assert" for node in stage.all_nodes()):
+            raise MixedRowsError("it holds an Assert, which speaks of a whole request")
         one, two = _one_and_two(sightings, varying)
         self.ports = [port for port, shape in enumerate(one.shapes) if shape != two.shapes[port]]
         fixed = [port for port in range(len(stage.inputs)) if port not in self.ports]

@@ -30,10 +30,12 @@ class Crossing:
 
     Attributes:
         shapes: Of the program's inputs, as they now cross.
+        checked: Whether the program has one more output, which says if the others are valid.
     """
 
-    def __init__(self, program: Graph, shapes: Sequence[Sizes]) -> None:
+    def __init__(self, program: Graph, shapes: Sequence[Sizes], checked: bool = False) -> None:
         self.program, self.shapes = program, list(shapes)
+        self.checked = checked
         self._before: list[list[Step]] = [[] for _ in program.inputs]
         self._after: list[list[Step]] = [[] for _ in program.outputs]
 

@@ -16,15 +16,18 @@ import numpy as np
 from tensorlift._graph import ops, types
 from tensorlift._graph.ir import (
     Graph,
+    Node,
     Tensor,
     apply,
     call,
     cast,
     constant,
+    function,
     inputs_like,
     make,
     output_dtypes,
 )
+from tensorlift._planner.rules import Rules
 from tensorlift._planner.support import judge
 
 
@@ -60,10 +63,14 @@ class Branch:
     most_rows: int = 0
 
 
-def needed_inputs(stage: Graph, varying: Collection[int]) -> list[int]:
+def needed_inputs(stage: Graph, varying: Collection[int], checks: bool = False) -> list[int]:
     """The inputs whose values a compiler must know, or that were checked only as they stand."""
     fixed = (port for port in range(len(stage.inputs)) if port not in varying)
-    return [port for port in fixed if judge(stage, [*varying, port]).reasons]
+
+    def objections(*more: int) -> int:
+        return len(judge(stage, [*varying, *more], rules=Rules(checks=checks), nested=True).reasons)
+
+    return [port for port in fixed if objections(port) > objections()]
 
 
 def guarded(stage: Graph, guards: Sequence[Guard]) -> Graph:
@@ -92,6 +99,24 @@ def dispatch(branches: Sequence[Branch], fallback: Graph) -> Graph:
         effects = [choice] if fallback.effects else []
         otherwise = Graph([x.node for x in inputs], choice.outputs, effects, fallback.name)
     return otherwise
+
+
+def unless_invalid(
+    valid: Tensor, results: Sequence[Tensor], inputs: Sequence[Tensor], fallback: Graph
+) -> Node:
+    """The results if they are valid, and else the fallback's."""
+    both = [*inputs, *results]
+    passed, failed = inputs_like(both), inputs_like(both)
+    again = call(fallback.copy(), failed[: len(inputs)])
+    again.bodies[0].name += "_fallback"
+    again.attrs |= {ops.FALLBACK: True, ops.NOT_INLINED: True}
+    choice = make(ops.IF, valid, *both, name="checked", Tout=output_dtypes(fallback))
+    choice.attrs[ops.LOWERED] = True
+    choice.bodies = (
+        function(passed, passed[len(inputs) :], f"{fallback.name}_valid"),
+        Graph([x.node for x in failed], again.outputs, [again], f"{fallback.name}_invalid"),
+    )
+    return choice
 
 
 def calling(body: Graph, role: str, *marks: str) -> Graph:

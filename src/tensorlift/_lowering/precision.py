@@ -110,7 +110,8 @@ class Narrowing:
             fits = node.op in ("AddV2", "BiasAdd") and all(n.op in HEAVY for n in computed)
         else:
             fits = node.op in _MOVES or node.op in _ACTIVATIONS or node.op in _ARITHMETIC
-        fed = node.op in HEAVY or (bool(computed) and all(source in able for source in computed))
+        starts = node.op in HEAVY or (node.op == "GatherV2" and not computed)
+        fed = starts or (bool(computed) and all(source in able for source in computed))
         # bfloat16 has the range of float32, but for the last few values below infinity.
         checked = (w for w in weights if self._dtype == types.FLOAT16 or w.size == 1)
         return fits and fed and not any(RoundedWeight(w, self._dtype).overflows() for w in checked)

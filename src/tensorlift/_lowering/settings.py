@@ -43,5 +43,10 @@ class Settings:
         return self.accelerator or bool(self.passes)
 
     @property
+    def checks(self) -> bool:
+        """Whether a stage may hold ops that have to be checked on the device."""
+        return self.accelerator and self.compiled
+
+    @property
     def needs_shapes(self) -> bool:
         return self.compiled or bool(self.passes - {PRECISION})

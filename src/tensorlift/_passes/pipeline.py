@@ -10,6 +10,7 @@ from tensorlift._graph.ir import Graph, Node
 from tensorlift._graph.names import make_names_distinct
 from tensorlift._graph.weights import Weight
 from tensorlift._passes import (
+    adopt_compiled,
     capture,
     drop_copies,
     flatten_dense,
@@ -70,7 +71,7 @@ OPTIONS: dict[str, Pass] = {
     "merge_matmuls": merge_matmuls.run,
     "weights_first": weights_first.run,
 }
-SIMPLIFYING = (*_CLEAN_UP, "freeze", "pin_ranks", *_REWRITES)
+SIMPLIFYING = (*_CLEAN_UP, "freeze", "adopt_compiled", "pin_ranks", *_REWRITES)
 _MAX_ROUNDS = 12
 
 
@@ -92,7 +93,7 @@ class Pipeline:
     def __init__(self, values: Mapping[Node, Weight], skip: Collection[str] = ()) -> None:
         """`values` holds the variables that are never written."""
         self.applied: dict[str, None] = {}
-        self._skip = skip
+        self._skip, self._values = skip, values
         self._clean_up = dict(_CLEAN_UP)
         self._clean_up["freeze"] = functools.partial(freeze.run, values=values)
 
@@ -102,9 +103,12 @@ class Pipeline:
         self._settle(graph)
         return graph
 
-    def simplify(self, graph: Graph) -> Graph:
-        """Apply everything that pays on any machine to a signature's graph."""
+    def simplify(self, graph: Graph, *, adopt: bool = False) -> Graph:
+        """Apply everything that pays on any machine. `adopt` is for targets that compile stages."""
         graph = self.tidy(graph)
+        if adopt:
+            run = functools.partial(adopt_compiled.run, values=self._values)
+            self._run_everywhere({"adopt_compiled": run}, graph)
         self._run("pin_ranks", pin_ranks.run, Editor(graph))
         self._settle(graph)
         for name, rewrite in _REWRITES.items():

@@ -23,6 +23,13 @@ _FREE = ops.V1_CONTROL_FLOW | {
 _PICKS = ("Gather", "ResourceGather", "Slice", "StridedSlice", "TensorList", "SparseSegment")
 
 
+def _guess(shape: Sequence[int | None], batch_size: int) -> list[int]:
+    if shape and shape[0] is None and None not in shape[1:]:
+        shape = (batch_size, *shape[1:])
+    guesses = iter((_SIZE, _SIZE))  # As for an image. More would soon be absurd.
+    return [next(guesses, 1) if size is None else size for size in shape]
+
+
 class Costs:
     """The costs in one graph, for one request of the planned batch size."""
 
@@ -30,6 +37,11 @@ class Costs:
         self, graph: Graph, input_shapes: Sequence[Shape], batch_size: int, turns: int = 1
     ) -> None:
         self.shapes = shapes.expected(graph, input_shapes)
+        self._sized = self.shapes
+        guessed = [tuple(_guess(shape, batch_size)) if shape else shape for shape in input_shapes]
+        if turns == 1 and guessed != list(input_shapes):  # So that one guess holds throughout.
+            given = dict(zip(graph.parameters, guessed, strict=True))
+            self._sized = shapes.infer(graph.nodes(), given, believe=True) or self.shapes
         self._batch_size, self._turns = batch_size, turns
         self.bodies: dict[Node, list[Costs]] = {}
         self.flops: dict[Node, int] = {}
@@ -63,13 +75,8 @@ class Costs:
         return next((shape[0] for shape in walked if shape and shape[0]), _TURNS)
 
     def _sizes(self, tensor: Tensor) -> list[int]:
-        shape = self.shapes.get(tensor)
-        if shape is None:
-            return [_SIZE]
-        if shape and shape[0] is None and None not in shape[1:]:
-            shape = (self._batch_size, *shape[1:])
-        guesses = iter((_SIZE, _SIZE))  # As for an image. More would soon be absurd.
-        return [next(guesses, 1) if size is None else size for size in shape]
+        shape = self._sized.get(tensor)
+        return [_SIZE] if shape is None else _guess(shape, self._batch_size)
 
     def _elements(self, tensor: Tensor) -> int:
         return math.prod(self._sizes(tensor))

@@ -18,11 +18,13 @@ class Rules:
 
     Attributes:
         accelerator: The user wants the work off the CPU, so a small product is worth a stage.
+        checks: Whether a stage can find out on the device that TensorFlow would have refused.
         doubles: Whether the device has IEEE float64.
         refused: For nodes that must stay on the host, by name, why.
     """
 
     accelerator: bool = False
+    checks: bool = False
     doubles: bool = True
     keep_on_host: Sequence[str] = ()
     max_stages: int | None = None

@@ -12,9 +12,12 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from tensorlift._graph import ops, types
+from tensorlift._graph.editor import integers
+from tensorlift._graph.effects import is_random
 from tensorlift._graph.ir import Graph, Node, Tensor, is_stateful
 from tensorlift._graph.tensorflow import kernel_defs, register_xla_kernels
 from tensorlift._passes._loops import invariants
+from tensorlift._planner.cost import HEAVY
 from tensorlift._planner.rules import ANY_DEVICE, Rules
 
 _HOST_OPS = {
@@ -45,7 +48,20 @@ SHAPE_OPERANDS = frozenset(
 _INDEX_OPERANDS = frozenset(
     {"i", "index", "indices", "labels", "segment_ids", "seq_lengths", "sparse_indices", "targets"}
 )
-_DIVISIONS = frozenset({"Div", "FloorDiv", "FloorMod", "Mod", "Pow", "TruncateDiv", "TruncateMod"})
+# What `_lowering/checks.py` can check on the device, with the operands that may then vary.
+_CHECKABLE = {
+    **dict.fromkeys(ops.DIVISIONS, ("x", "y")),
+    "Assert": ("condition", "data"),
+    "Cast": ("x",),
+    "CropAndResize": ("image", "boxes", "box_ind"),
+    "GatherNd": ("params", "indices"),
+    "GatherV2": ("params", "indices"),
+    "NonMaxSuppressionV4": ("boxes", "scores", "iou_threshold", "score_threshold"),
+    "Slice": ("input", "begin"),
+    "TensorListGetItem": ("input_handle", "index"),
+    "TensorListSetItem": ("input_handle", "index", "item"),
+    "TopKV2": ("input",),
+}
 
 
 @dataclass
@@ -72,18 +88,29 @@ def is_leaf(node: Node) -> bool:
 
 
 def judge(
-    graph: Graph, varying_inputs: Collection[int], steered: bool = False, rules: Rules = ANY_DEVICE
+    graph: Graph,
+    varying_inputs: Collection[int],
+    steered: bool = False,
+    rules: Rules = ANY_DEVICE,
+    nested: bool = False,
 ) -> Support:
+    """`nested` says that the graph is the body of a loop or branch that may itself be compiled."""
+    late: set[Node] = set()  # After a product, where a check on the host would split a stage.
     support = Support({graph.inputs[index][0] for index in varying_inputs}, steered, rules)
     for node in graph.nodes():
         if node.op == "Placeholder" or node.value is not None:
             continue
+        if rules.checks and (_multiplies(node) or any(t.node in late for t in node.inputs)):
+            late.add(node)
         if node.bodies:
             _judge_bodies(node, support)
         elif node.op not in ops.SHAPE_ONLY:
             changes = node.op in ops.MERGE or is_stateful(node)
             if changes or not support.varying.isdisjoint(node.inputs):
                 support.varying.update(node.outputs)
+        checked = rules.checks and (nested or (node in late and node.op != "Assert"))
+        if checked and _can_be_checked(node, support) and not rules.veto(node):
+            continue
         if not node.pinned and (reason := rules.veto(node) or _reason(node, support)):
             support.reasons[node] = reason
     return support
@@ -100,8 +127,12 @@ def turn_by_turn(loop: Node, support: Support) -> list[Support]:
 def _judge_bodies(node: Node, support: Support) -> None:
     varying = {port for port, tensor in enumerate(node.arguments) if tensor in support.varying}
     steered = node.op in (ops.IF, ops.CASE) and node.inputs[0] in support.varying
+    may_check = [node.op != ops.WHILE, *[True] * len(node.bodies)]  # Not in a loop's condition.
     while True:
-        inner = [judge(b, varying, steered or support.steered, support.rules) for b in node.bodies]
+        inner = [
+            judge(body, varying, steered or support.steered, support.rules, nested)
+            for body, nested in zip(node.bodies, may_check, strict=False)
+        ]
         results = [
             {port for port, tensor in enumerate(body.outputs) if tensor in verdicts.varying}
             for body, verdicts in zip(node.bodies, inner, strict=True)
@@ -117,11 +148,35 @@ def _judge_bodies(node: Node, support: Support) -> None:
     support.varying.update(t for t in node.outputs if steered or t.port in ports)
 
 
+def _multiplies(node: Node) -> bool:
+    inner = (inner for body in node.bodies for inner in body.all_nodes())
+    return any(one.op in HEAVY for one in [node, *inner])
+
+
+def _can_be_checked(node: Node, support: Support) -> bool:
+    if node.op not in _CHECKABLE or ops.ON_HOST in node.attrs:
+        return False
+    operands = node.operands()
+    if any(t in support.varying and name not in _CHECKABLE[node.op] for name, t in operands):
+        return False
+    if any(t.dtype in (types.STRING, types.RESOURCE) and not t.node.value for _, t in operands):
+        return False
+    if node.op == "CropAndResize":
+        return min(integers(node.inputs[3]) or [0]) > 0
+    if node.op == "NonMaxSuppressionV4":
+        sized = node.attrs["pad_to_max_output_size"] and min(integers(node.inputs[2]) or [0]) > 0
+        return bool(sized) and {t.dtype for t in node.inputs} == {types.FLOAT32, types.INT32}
+    if node.op == "Slice":
+        return min(integers(node.inputs[2]) or [-1]) >= 0
+    plain = node.attrs.get("sorted", True) and not is_stateful(node)
+    return node.op == "Assert" or (plain and _has_kernel(node))
+
+
 def _reason(node: Node, support: Support) -> str | None:
     if ops.ON_HOST in node.attrs:
         return "it pads to a length bucket, or takes the padding off"
     if node.compiled:
-        return "the model already compiles it, so it is left as it is"
+        return _reason_if_compiled(node, support)
     if culprits := [op for inner in support.bodies.get(node, ()) for op in inner.reasons]:
         telling = min(culprits, key=lambda op: (op.op == "Assert", not _reason_by_name(op.op)))
         kind = "loop" if node.op == ops.WHILE else "branch"
@@ -142,6 +197,22 @@ def _reason(node: Node, support: Support) -> str | None:
     return _reason_by_operand(node, support)
 
 
+def _reason_if_compiled(node: Node, support: Support) -> str | None:
+    """XLA's meaning of its ops is the model's own, so only state and shapes are in the way."""
+    if not support.rules.checks:
+        return "the model already compiles it, so it is left as it is"
+    pending = list(support.bodies[node])
+    for inner in pending:
+        pending += [verdicts for each in inner.bodies.values() for verdicts in each]
+        for op, why in inner.reasons.items():
+            stateful = any(tensor.dtype == types.RESOURCE for tensor in op.inputs) or is_random(op)
+            if not op.bodies and (
+                stateful or why.endswith("a compilation") or inner.rules.veto(op)
+            ):
+                return f"the function that the model compiles holds {op.op}, and {why}"
+    return None
+
+
 @functools.cache
 def _reason_by_name(op: str) -> str | None:
     return next((why for why, pattern in _HOST_OPS.items() if re.fullmatch(pattern, op)), None)
@@ -157,7 +228,7 @@ def _reason_by_operand(node: Node, support: Support) -> str | None:
             continue
         if name in SHAPE_OPERANDS:
             return f"its {name} depends on the request, and each value would be a compilation"
-        if node.op in _DIVISIONS and position == 1 and tensor.dtype in types.INTEGERS:
+        if node.op in ops.DIVISIONS and position == 1 and tensor.dtype in types.INTEGERS:
             return "it refuses some integer operands, which a compiler does not"
         if node.op == "Cast" and tensor.dtype in types.FLOATS and node.dtypes[0] in types.INTEGERS:
             return "a compiler casts a float that is out of range to another integer"

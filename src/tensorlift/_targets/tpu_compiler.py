@@ -62,10 +62,11 @@ class Compiler:
         self._chip = chip
         self._stack = contextlib.ExitStack()
         self._child: subprocess.Popen[str] | None = None
+        self._busy = False
         self._log: IO[str]
 
     def close(self) -> None:
-        if self._child:
+        if self._child and self._busy:  # An idle one ends when its input does.
             self._child.kill()
         with contextlib.suppress(BrokenPipeError):
             self._stack.close()
@@ -108,9 +109,11 @@ class Compiler:
     def _ask(self, module: str) -> dict[str, Any]:
         child = self._child or self._start()
         assert child.stdin and child.stdout  # noqa: PT018
+        self._busy = True
         with contextlib.suppress(BrokenPipeError):
             print(json.dumps(module), file=child.stdin, flush=True)
         if line := child.stdout.readline():
+            self._busy = False
             return dict(json.loads(line))
         code, said = child.wait(), self._last_words()
         self.close()

@@ -68,3 +68,4 @@ def main(topology: str, megacore: str) -> None:
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
+    os._exit(0)  # libtpu is slow to shut down.

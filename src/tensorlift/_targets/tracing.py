@@ -24,7 +24,9 @@ class RefusedError(Exception):
     """A compiler does not take a program. The message names it and quotes it."""
 
     def __init__(self, compiler: str, error: Exception | str) -> None:
-        text = re.sub(r"\{\{.*?\}\}|^.*?: error: ", "", getattr(error, "message", str(error)))
+        text = re.sub(
+            r"\{\{.*?\}\}|^.*?: error: (loc\(.*?\): )?", "", getattr(error, "message", str(error))
+        )
         line = next((line for line in text.splitlines() if line.strip()), "no reason was given")
         super().__init__(f"{compiler} refuses it: {line.strip()[:240]}")
 
