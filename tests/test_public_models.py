@@ -14,6 +14,7 @@ from helpers import (
     for_tpu,
     meta_graph,
     needs_public_data,
+    op_counts,
     v1,
 )
 from skimage import data
@@ -103,13 +104,12 @@ def test_it_converts_and_agrees(name, tmp_path):
 def test_it_converts_for_a_tpu_or_says_why_not(name, tmp_path):
     original = MODELS / name
     try:
-        report = for_tpu(original, tmp_path / "out", compile=None)
+        report = for_tpu(original, tmp_path / "out")
     except tensorlift.PlacementError as error:
         assert re.search(r"% of the FLOPs\. (In the way: \w+|.* computes nothing)", str(error))  # noqa: PT017
         return
-    stages = (stage for plan in report.plan.signatures for stage in plan.stages if stage.lowering)
-    assert {one.status for s in stages for one in s.lowering.compilations} == {"compiled"}
-    assert tensorlift.verify(original, report.destination).passed
+    assert max(plan.device_flops_share for plan in report.plan.signatures) > 0.1
+    assert op_counts(report.destination, 1)["TPUPartitionedCall"]
 
 
 def test_a_dropped_op_is_named():

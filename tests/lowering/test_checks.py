@@ -29,8 +29,9 @@ def counting(x):
         with tf.control_dependencies([tf.debugging.assert_less(tf.reduce_max(x), 100.0)]):
             return i + 1, items.write(i, x @ EYE)
 
+    turns = whole(x[0, 0])
     start = (0, tf.TensorArray(tf.float32, 3, element_shape=(None, 4)))
-    return tf.while_loop(lambda i, _: i < whole(x[0, 0]), step, start)[1].read(0)
+    return tf.while_loop(lambda i, _: i < turns, step, start)[1].read(0)
 
 
 # Each with a value that the device cannot be trusted with, after it was doubled.

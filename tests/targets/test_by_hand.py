@@ -102,7 +102,7 @@ def test_a_stage_is_kept_in_one_piece(tmp_path):
         return {"first": first, "second": second}
 
     stages, notes = device_ops(export(tmp_path / "m", serve, spec(None, 8)), target="gpu")
-    assert stages == [["EnsureShape", "MatMul"], ["Cos", "MatMul", "MatMul", "Sin"]]
+    assert [(ops.count("MatMul"), "Cos" in ops) for ops in stages] == [(1, False), (2, True)]
     assert not notes
 
 

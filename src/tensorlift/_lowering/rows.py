@@ -190,6 +190,8 @@ class RowProof:
             return axes is None or rows.axis in [axis % rank for axis in axes]
         if node.op == "GatherV2" and len(given) > 1:
             return bool(rows.axis >= node.attrs["batch_dims"])
+        if node.op == "GatherNd":
+            return list(given) != [1] or rows.axis == rank - 1
         if node.op == "StridedSlice":
             return _may_reverse(node, rank, rows.axis)
         if node.op == "Einsum" and len(node.inputs) > 1:  # A label that one side sums alone.

@@ -188,7 +188,7 @@ def _reason(node: Node, support: Support) -> str | None:
     dtypes = {tensor.dtype for tensor in [*node.inputs, *node.outputs]}
     if types.STRING in dtypes:
         return "it works on strings"
-    if types.RESOURCE in dtypes or is_stateful(node):
+    if types.RESOURCE in dtypes or (not node.bodies and is_stateful(node)):
         return "it reads or changes state"
     if node.bodies:
         return None
