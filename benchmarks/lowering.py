@@ -17,9 +17,9 @@ import ssd  # noqa: E402
 
 import tensorlift  # noqa: E402
 
-OFF = {"precision": "float32", "byte_packing": False, "space_to_depth": False, "layout": False}
+OFF = dict.fromkeys(("full_precision", "byte_packing", "space_to_depth", "layout"), False)
 STEPS = {
-    "All off": {},
+    "All off": {"precision": "float32"},
     "+ precision": {"precision": "bfloat16"},
     "+ byte packing": {"byte_packing": True},
     "+ space-to-depth": {"space_to_depth": True},

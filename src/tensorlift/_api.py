@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from tensorlift._convert.options import Options
 from tensorlift._environment import allow_thread_counts
+from tensorlift._errors import InputError
+from tensorlift._records.image_input import ImageInput
 from tensorlift._records.plan import Plan
 from tensorlift._records.report import Report, Verification
 
@@ -28,9 +30,16 @@ def plan(
     batch_size: int = 1,
     batch_sizes: Sequence[int] | None = None,
     xla: bool | None = None,
+    input_type: str | None = None,
+    image_size: int | Sequence[int] | None = None,
+    image_fit: Literal["resize", "crop"] | None = None,
+    pixel_range: Sequence[float] | None = None,
+    pixel_mean: float | Sequence[float] | None = None,
+    pixel_std: float | Sequence[float] | None = None,
     keep_on_host: _Names = None,
     max_stages: int | None = None,
     precision: Literal["float32", "bfloat16", "float16"] | None = None,
+    full_precision: bool | None = None,
     layout: bool | None = None,
     space_to_depth: bool | None = None,
     byte_packing: bool | None = None,
@@ -77,9 +86,16 @@ def convert(
     tolerance: float | None = None,
     strict: bool = False,
     warmup: Literal["generated", "samples", "none"] = "generated",
+    input_type: str | None = None,
+    image_size: int | Sequence[int] | None = None,
+    image_fit: Literal["resize", "crop"] | None = None,
+    pixel_range: Sequence[float] | None = None,
+    pixel_mean: float | Sequence[float] | None = None,
+    pixel_std: float | Sequence[float] | None = None,
     keep_on_host: _Names = None,
     max_stages: int | None = None,
     precision: Literal["float32", "bfloat16", "float16"] | None = None,
+    full_precision: bool | None = None,
     layout: bool | None = None,
     space_to_depth: bool | None = None,
     byte_packing: bool | None = None,
@@ -120,9 +136,17 @@ def convert(
             else 2e-2.
         strict: Fail if a signature cannot be exercised, or a `stage` cannot be one.
         warmup: What goes into the warm-up file, unless the model has one.
+        input_type: Give an image model this input: `image_tensor`, `encoded_image_string_tensor`
+            or `tf_example`. `NAME=` in front picks one of several inputs.
+        image_size: The height and width to bring images to; by default those that it declares.
+        image_fit: Whether to `resize` the whole image, the default, or first `crop` its middle.
+        pixel_range: What the bytes 0 and 255 become; by default 0 and 255.
+        pixel_mean: Then subtracted: one number, or one for each channel.
+        pixel_std: Then divided by, likewise.
         keep_on_host: Globs for op types and node names that stay on the host.
         max_stages: The most device stages in a signature. The largest are kept.
         precision: Of the device stages; by default bfloat16 on a TPU, and else float32.
+        full_precision: Have an accelerator not round float32 products; by default with XLA.
         layout: Send tensors in shapes that a TPU pads less; by default on a TPU.
         space_to_depth: Regroup a strided convolution on few channels; by default on a TPU.
         byte_packing: Send images as bytes; by default on a TPU, and with XLA on a GPU.
@@ -210,8 +234,32 @@ def _options(arguments: Mapping[str, Any]) -> Options:
     pad = given.get("pad_value")
     named = pad if isinstance(pad, Mapping) else {} if pad is None else {"": pad}
     given["pad_values"] = {name: str(value) for name, value in named.items()}
+    given["image_input"] = _image_input(given)
     fields = {field.name for field in dataclasses.fields(Options)}
     return Options(**{key: value for key, value in given.items() if key in fields})
+
+
+def _image_input(given: Mapping[str, Any]) -> ImageInput | None:
+    keys = {
+        "size": "image_size",
+        "pixel_range": "pixel_range",
+        "mean": "pixel_mean",
+        "std": "pixel_std",
+    }
+    values = {field: given[key] for field, key in keys.items() if given.get(key) is not None}
+    fields: dict[str, Any] = {
+        k: tuple(v) if isinstance(v, Iterable) else (v,) for k, v in values.items()
+    }
+    if len(fields.get("size", ())) == 1:
+        fields["size"] *= 2
+    if given.get("image_fit"):
+        fields["fit"] = given["image_fit"]
+    if given.get("input_type") is None:
+        if fields:
+            raise InputError("The --image-* and --pixel-* options need an --input-type.")
+        return None
+    name, _, kind = given["input_type"].rpartition("=")
+    return ImageInput(kind, name or None, **fields)
 
 
 def _names(names: _Names) -> tuple[str, ...]:

@@ -10,7 +10,16 @@ from typer import Argument, Option
 
 from tensorlift._convert.options import TARGETS
 from tensorlift._errors import InputError
+from tensorlift._records.image_input import KINDS
 
+_LISTS = {  # Flags that take several numbers, with an example.
+    "batch_sizes": "1,8,32",
+    "length_buckets": "16,64",
+    "image_size": "224,224",
+    "pixel_range": "0,1",
+    "pixel_mean": "0.485,0.456,0.406",
+    "pixel_std": "0.229,0.224,0.225",
+}
 _OPEN_SIZES = ("?", "-1", "none", "null", "batch", "b", "n", "_")
 
 Source = Annotated[
@@ -39,12 +48,23 @@ Xla = Annotated[
     bool | None,
     Option(help="Compile stages; on the CPU, where that is faster. [default: on a GPU]"),
 ]
+InputType = Annotated[
+    str | None, Option(help=f"Give an image model this input: {', '.join(KINDS)}.")
+]
+ImageSize = Annotated[str | None, Option(help="Height and width. [default: the model's]")]
+ImageFit = Annotated[str | None, Option(help="resize, or crop the middle. [default: resize]")]
+PixelRange = Annotated[str | None, Option(help="What 0 and 255 become, such as 0,1.")]
+PixelMean = Annotated[str | None, Option(help="Then subtracted; one number, or one a channel.")]
+PixelStd = Annotated[str | None, Option(help="Then divided by.")]
 KeepOnHost = Annotated[
     list[str] | None, Option(metavar="GLOB", help="Op types or node names; repeatable.")
 ]
 MaxStages = Annotated[int | None, Option(help="The most device stages in a signature.")]
 Precision = Annotated[
     str | None, Option(help="float32, bfloat16 or float16. [default: bfloat16 on a TPU]")
+]
+FullPrecision = Annotated[
+    bool | None, Option(help="Have the device not round float32 products. [default: with XLA]")
 ]
 Layout = Annotated[
     bool | None, Option(help="Send tensors in shapes that pad less. [default: on a TPU]")
@@ -85,7 +105,7 @@ Debug = Annotated[bool, Option("--debug", help="Show tracebacks and TensorFlow's
 def keywords(given: Mapping[str, Any]) -> dict[str, Any]:
     """A command's arguments, as the function of the same name takes them."""
     parsed = {key: value for key, value in given.items() if key not in ("as_json", "debug")}
-    for key in parsed.keys() & {"batch_sizes", "length_buckets"}:
+    for key in parsed.keys() & _LISTS.keys():
         parsed[key] = None if parsed[key] is None else _numbers(key, parsed[key])
     if texts := parsed.get("shapes"):
         parsed["shapes"] = dict(map(_shape, texts))
@@ -100,12 +120,13 @@ def keywords(given: Mapping[str, Any]) -> dict[str, Any]:
     return parsed
 
 
-def _numbers(key: str, text: str) -> list[int]:
+def _numbers(key: str, text: str) -> list[float]:
+    kind = float if key.startswith("pixel") else int
     try:
-        return [int(part) for part in text.replace(",", " ").split()]
+        return [kind(part) for part in re.sub(r"[,x]", " ", text.strip("[]()")).split()]
     except ValueError as error:
         flag = key.replace("_", "-")
-        raise InputError(f"--{flag} is {text!r}. Give numbers, as in 1,8,32.") from error
+        raise InputError(f"--{flag} is {text!r}. Give numbers, as in {_LISTS[key]}.") from error
 
 
 def _shape(text: str) -> tuple[str, list[int | None]]:

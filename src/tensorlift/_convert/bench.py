@@ -12,15 +12,17 @@ from pathlib import Path
 from tensorlift._convert.options import Options
 from tensorlift._convert.reference import Reference
 from tensorlift._convert.requests.cases import Cases, choose_cases
-from tensorlift._convert.requests.samples import MAX_SAMPLES, read_samples
+from tensorlift._convert.requests.samples import MAX_SAMPLES, Sample, read_samples
 from tensorlift._convert.requests.shaping import check_names
 from tensorlift._errors import VerificationError
 from tensorlift._graph.inline import inline_calls
 from tensorlift._graph.model import Model
 from tensorlift._graph.session import Session
 from tensorlift._graph.source import Source, check_safe_to_run, import_ops, open_source
+from tensorlift._graph.tensorflow import tf
 from tensorlift._passes.freeze import read_only_values
 from tensorlift._passes.pipeline import PassError, Pipeline
+from tensorlift._records.image_input import EXAMPLE, FEATURE
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ def opened(path: str, options: Options) -> Iterator[Source]:
             inputs=options.inputs,
             outputs=options.outputs,
             allow_unsafe=options.allow_unsafe,
+            image_input=options.image_input,
         )
         check_names(source.model, options)
         yield source
@@ -65,6 +68,8 @@ def set_up(source: Source, options: Options) -> Iterator[Bench]:
         check_safe_to_run(source)
     samples, more = read_samples(options.samples) if options.samples else ([], False)
     notes = [f"Only the first {MAX_SAMPLES} samples were used."] if more else []
+    if options.image_input and options.image_input.kind == EXAMPLE:
+        samples = [_as_example(sample) if sample.is_image else sample for sample in samples]
     flat = _flatten(source.model)
     options.say("Loading the original")
     with (
@@ -88,6 +93,12 @@ def set_up(source: Source, options: Options) -> Iterator[Bench]:
         yield Bench(options, source, session, cases, reference, Path(scratch), notes)
 
 
+def _as_example(sample: Sample) -> Sample:
+    features = {"feature": {FEATURE: {"bytes_list": {"value": [sample.value]}}}}
+    record = tf.train.Example(features=features).SerializeToString()
+    return dataclasses.replace(sample, value=record, is_image=False)
+
+
 def _flatten(model: Model) -> Model:
     """The model in a form that is easy to read requests and effects from. It is never run."""
     values, skip = read_only_values(model), set[str]()
@@ -95,7 +106,7 @@ def _flatten(model: Model) -> Model:
     inline_calls(initializer)
     while True:
         try:
-            flat = model.map_graphs(Pipeline(values, skip).tidy)
+            flat = model.map_graphs(Pipeline(values, skip).tidy_signature)
         except PassError as error:
             skip.add(error.name)
         else:

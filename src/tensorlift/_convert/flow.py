@@ -41,12 +41,15 @@ def plan(path: str, options: Options) -> Plan:
 
 def verify(original: str, other: str, options: Options) -> Verification:
     options, made_for = manifest.as_converted(other, options)
+    if manifest.as_converted(original, Options())[0].image_input:  # It has that input already.
+        options = dataclasses.replace(options, image_input=None)
     with opened(original, options) as source:
         # Flags that make a signature out of a frozen graph mean nothing to its conversion.
         frozen = not storage.is_dir(other) and bool(options.inputs or options.outputs)
         chosen = options if frozen else dataclasses.replace(options, inputs=None, outputs=None)
         tags = tpu.TWIN_TAGS if made_for.startswith("tpu") else options.tags
-        with opened(other, dataclasses.replace(chosen, signatures=None, tags=tags)) as second:
+        chosen = dataclasses.replace(chosen, signatures=None, tags=tags, image_input=None)
+        with opened(other, chosen) as second:
             if not options.allow_unsafe:
                 check_safe_to_run(second)
             on_gpu = made_for == "gpu" and gpu.is_present()

@@ -21,6 +21,7 @@ from tensorlift._graph.ir import Graph
 from tensorlift._graph.model import Model
 from tensorlift._graph.source import locate
 from tensorlift._graph.tensorflow import tf
+from tensorlift._records.image_input import ImageInput
 from tensorlift._records.report import Report, StageChoice
 from tensorlift._targets.cpu import XLA
 
@@ -78,6 +79,7 @@ def build(
         "precision": report.precision,
         "batch_sizes": list(options.batch_sizes),
         "shapes": {key: list(shape) for key, shape in options.shapes.items()},
+        "image_input": options.image_input and options.image_input.to_dict(),
         "length_buckets": list(options.length_buckets),
         "dropped_passes": [fault.name for fault in report.dropped_passes],
         "warmup": warmup,
@@ -133,6 +135,9 @@ def as_converted(path: str, options: Options) -> tuple[Options, str]:
         changed = dataclasses.replace(
             options, batch_sizes=sizes, tolerance=tolerance, shapes=shapes
         )
+        if front := manifest.get("image_input"):
+            fields: Any = {key: tuple(v) if isinstance(v, list) else v for key, v in front.items()}
+            changed = dataclasses.replace(changed, image_input=ImageInput(**fields))
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return options, "cpu"
     return changed, target

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from tensorlift._errors import InputError
 from tensorlift._lowering import settings as passes
 from tensorlift._lowering.settings import PRECISIONS, Settings
+from tensorlift._records.image_input import ImageInput
 from tensorlift.tpu import CHIPS
 
 TARGETS = ("cpu", "gpu", *(f"tpu-{name}" for name in CHIPS))
@@ -48,6 +49,7 @@ class Options:
     keep_on_host: Sequence[str] = ()
     max_stages: int | None = None
     precision: str | None = None
+    full_precision: bool | None = None
     layout: bool | None = None
     space_to_depth: bool | None = None
     byte_packing: bool | None = None
@@ -57,6 +59,7 @@ class Options:
     shapes: Mapping[str, Sequence[int | None]] = field(default_factory=dict)
     length_buckets: Sequence[int] = ()
     pad_values: Mapping[str, str] = field(default_factory=dict)
+    image_input: ImageInput | None = None
     compile: bool | None = None
     emit_stablehlo: str | None = None
     progress: Callable[[str], None] | None = None
@@ -91,6 +94,10 @@ class Options:
         for wrong, message in (
             (self.warmup == "samples" and not self.samples, "--warmup samples needs --samples."),
             (tpu and self.xla is False, "A TPU runs only compiled stages. Leave out --no-xla."),
+            (
+                self.full_precision and not self.settings.checks,
+                "--full-precision needs XLA on an accelerator. A CPU has it already.",
+            ),
             (self.compile and not tpu, "--compile is for TPUs. Add one, as in --target tpu-v5e."),
             (
                 self.length_buckets and not self.pad_values,
@@ -113,7 +120,7 @@ class Options:
             passes.BATCHING: (self.batching, bool(chip)),
             passes.LENGTH_BUCKETS: (None, bool(self.length_buckets)),
             passes.PRECISION: (None, precision != "float32"),
-            passes.FULL_PRECISION: (None, accelerator and compiled),
+            passes.FULL_PRECISION: (self.full_precision, accelerator and compiled),
         }
         on = (name for name, (told, usual) in switches.items() if (usual if told is None else told))
         return Settings(

@@ -93,7 +93,10 @@ def carry_files(source: Path, folder: Path) -> None:
 def write_warmup(bench: Bench, folder: Path) -> str:
     """Write the warm-up file unless the user has one. Returns where its requests came from."""
     file, kind = folder / warmup.WARMUP_FILE, bench.options.warmup
-    if file.exists() and not made_its_warmup(bench.source.folder):
+    users = file.exists() and not made_its_warmup(bench.source.folder)
+    if users and bench.options.image_input:
+        bench.notes.append("The model's own warm-up file is for its old input, and was left out.")
+    elif users:
         _drop_stale_records(bench, file)
         if kind == "samples":
             bench.notes.append("The model's own warm-up file was kept, without the samples.")

@@ -22,7 +22,7 @@ def content(node: Node) -> Hashable:
 def fingerprint(graph: Graph) -> str:
     nodes = [*graph.nodes(), graph.sink]
     position = {node: index for index, node in enumerate(nodes)}
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(repr(len(graph.inputs)).encode())
     for node in nodes:
         inputs = [(position[source], port) for source, port in node.inputs]
         controls = [position[control] for control in node.controls]

@@ -8,6 +8,7 @@ and serve to estimate costs.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 
 from tensorlift._graph import attrs, types
@@ -70,17 +71,20 @@ def infer(
         inputs = [name(tensor) for tensor in node.inputs]
         fill_node(proto.node.add(name=label, input=inputs), node)
     names = {tensor: name(tensor) for node in nodes for tensor in node.outputs}
+    found = _imported(proto.SerializeToString(deterministic=True))
+    return None if found is None else {tensor: found[label] for tensor, label in names.items()}
+
+
+@functools.lru_cache(maxsize=64)  # A detector repeats the same loop for each class.
+def _imported(serialized: bytes) -> dict[str, Shape] | None:
     graph = tf.Graph()
     try:
         with graph.as_default():
-            tf.import_graph_def(proto, name="")
+            tf.import_graph_def(GraphDef.FromString(serialized), name="")
     except ValueError:
         return None
-    found = {t.name: t.shape for op in graph.get_operations() for t in op.outputs}
-    return {
-        tensor: None if found[label].rank is None else tuple(found[label].as_list())
-        for tensor, label in names.items()
-    }
+    tensors = (tensor for op in graph.get_operations() for tensor in op.outputs)
+    return {t.name: None if t.shape.rank is None else tuple(t.shape.as_list()) for t in tensors}
 
 
 def _is_stood_in_for(node: Node, given: Mapping[Tensor, Shape]) -> bool:

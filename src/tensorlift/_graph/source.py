@@ -15,11 +15,13 @@ from tensorlift import storage
 from tensorlift._errors import InputError
 from tensorlift._graph import effects
 from tensorlift._graph.frozen import wrap_frozen_graph
+from tensorlift._graph.image_input import change_image_inputs
 from tensorlift._graph.meta_graph import MODEL_FILES, read_meta_graph
 from tensorlift._graph.model import Model
 from tensorlift._graph.read import read_model
 from tensorlift._graph.session import RunError, Session
 from tensorlift._graph.tensorflow import tf
+from tensorlift._records.image_input import ImageInput
 from tensorlift.storage._paths import is_within
 
 _GRAPH_SUFFIXES = (".pb", ".pbtxt")
@@ -86,6 +88,7 @@ def open_source(
     inputs: Sequence[str] | None = None,
     outputs: Sequence[str] | None = None,
     allow_unsafe: bool = False,
+    image_input: ImageInput | None = None,
 ) -> Source:
     """Read a model. `scratch` is an empty folder for downloads and exports."""
     path = locate(path)
@@ -100,6 +103,8 @@ def open_source(
         else:
             _export_keras(local, folder, allow_unsafe)
     meta_graph, other_tags = read_meta_graph(folder, tags)
+    if image_input:
+        change_image_inputs(meta_graph, image_input, signatures)
     model = read_model(folder, meta_graph, signatures)
     _check_assets(folder, model, allow_unsafe)
     return Source(path, folder, meta_graph, model, other_tags)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Mapping
+from weakref import WeakKeyDictionary
 
 from tensorlift._graph.editor import Editor
+from tensorlift._graph.fingerprint import fingerprint
 from tensorlift._graph.ir import Graph, Node
 from tensorlift._graph.names import make_names_distinct
 from tensorlift._graph.weights import Weight
@@ -73,6 +75,7 @@ OPTIONS: dict[str, Pass] = {
 }
 SIMPLIFYING = (*_CLEAN_UP, "freeze", "adopt_compiled", "pin_ranks", *_REWRITES)
 _MAX_ROUNDS = 12
+_tidied: WeakKeyDictionary[Graph, tuple[set[str], Graph, dict[str, None]]] = WeakKeyDictionary()
 
 
 class PassError(Exception):
@@ -94,6 +97,7 @@ class Pipeline:
         """`values` holds the variables that are never written."""
         self.applied: dict[str, None] = {}
         self._skip, self._values = skip, values
+        self._settled: set[tuple[str, str]] = set()
         self._clean_up = dict(_CLEAN_UP)
         self._clean_up["freeze"] = functools.partial(freeze.run, values=values)
 
@@ -103,9 +107,18 @@ class Pipeline:
         self._settle(graph)
         return graph
 
+    def tidy_signature(self, graph: Graph) -> Graph:
+        """`tidy` for a graph that nobody edits, so that the work is done once."""
+        skip = set(self._clean_up).intersection(self._skip)
+        if graph not in _tidied or _tidied[graph][0] != skip:
+            _tidied[graph] = skip, self.tidy(graph), dict(self.applied)
+        _, tidy, applied = _tidied[graph]
+        self.applied |= applied
+        return tidy.copy()
+
     def simplify(self, graph: Graph, *, adopt: bool = False) -> Graph:
         """Apply everything that pays on any machine. `adopt` is for targets that compile stages."""
-        graph = self.tidy(graph)
+        graph = self.tidy_signature(graph)
         if adopt:
             run = functools.partial(adopt_compiled.run, values=self._values)
             self._run_everywhere({"adopt_compiled": run}, graph)
@@ -127,16 +140,30 @@ class Pipeline:
 
     def _settle(self, graph: Graph) -> None:
         for _ in range(_MAX_ROUNDS):
-            if not self._run_everywhere(self._clean_up, graph):
+            if not self._clean(graph):
                 return
 
+    def _clean(self, graph: Graph) -> bool:
+        """One round. A body like one in which the passes have found nothing is passed over."""
+        changed = self._run_all(self._clean_up, graph)
+        for body in (body for n in graph.nodes() if not n.compiled for body in n.bodies):
+            key = fingerprint(body), repr(body.input_shapes)
+            if key not in self._settled:
+                if self._clean(body):
+                    changed = True
+                else:
+                    self._settled.add(key)
+        return changed
+
     def _run_everywhere(self, passes: Mapping[str, Pass], graph: Graph) -> bool:
-        changed = False
-        for part in graph.graphs(compiled=False):
-            editor = Editor(part)
-            for name, rewrite in passes.items():
-                if self._run(name, rewrite, editor):
-                    changed, editor = True, Editor(part)
+        changes = [self._run_all(passes, part) for part in graph.graphs(compiled=False)]
+        return any(changes)
+
+    def _run_all(self, passes: Mapping[str, Pass], graph: Graph) -> bool:
+        changed, editor = False, Editor(graph)
+        for name, rewrite in passes.items():
+            if self._run(name, rewrite, editor):
+                changed, editor = True, Editor(graph)
         return changed
 
     def _run(self, name: str, rewrite: Pass, editor: Editor) -> bool:

@@ -13,6 +13,7 @@ from tensorlift._graph.types import Shape
 from tensorlift._planner.cost import Costs
 from tensorlift._planner.cut import MIN_FLOPS, Cutter, Worth
 from tensorlift._planner.rules import ANY_DEVICE, Rules
+from tensorlift._planner.settling import defer_asserts, unsettled
 from tensorlift._planner.support import Support, is_leaf, judge, turn_by_turn
 from tensorlift._records.plan import Op, SignaturePlan, Stage, TensorSpec
 
@@ -49,6 +50,9 @@ def plan_graph(
     worth = Worth(max(MIN_FLOPS, share))
     if rules.accelerator:
         worth = Worth(max(1, share), bool(costs.heavy), _SMALL_TRANSFER)
+    if rules.checks:
+        rules = dataclasses.replace(rules, unsettled=unsettled(graph, costs))
+        defer_asserts(graph, costs, judge(graph, range(len(graph.inputs)), rules=rules).reasons)
     while True:
         support = judge(graph, range(len(graph.inputs)), rules=rules)
         parts = list(_Planner(worth).parts(graph, support, costs, None, False))

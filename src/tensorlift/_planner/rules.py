@@ -21,6 +21,7 @@ class Rules:
         checks: Whether a stage can find out on the device that TensorFlow would have refused.
         doubles: Whether the device has IEEE float64.
         refused: For nodes that must stay on the host, by name, why.
+        unsettled: The same, for those that may have a more telling reason of their own.
     """
 
     accelerator: bool = False
@@ -29,6 +30,7 @@ class Rules:
     keep_on_host: Sequence[str] = ()
     max_stages: int | None = None
     refused: Mapping[str, str] = field(default_factory=dict)
+    unsettled: Mapping[str, str] = field(default_factory=dict)
 
     def veto(self, node: Node) -> str | None:
         for pattern in self.keep_on_host:

@@ -109,9 +109,9 @@ def judge(
             if changes or not support.varying.isdisjoint(node.inputs):
                 support.varying.update(node.outputs)
         checked = rules.checks and (nested or (node in late and node.op != "Assert"))
-        if checked and _can_be_checked(node, support) and not rules.veto(node):
+        if node.pinned or (checked and _can_be_checked(node, support) and not rules.veto(node)):
             continue
-        if not node.pinned and (reason := rules.veto(node) or _reason(node, support)):
+        if reason := rules.veto(node) or _reason(node, support) or rules.unsettled.get(node.name):
             support.reasons[node] = reason
     return support
 
