@@ -22,8 +22,8 @@ STEPS = {
     "All off": {"precision": "float32"},
     "+ precision": {"precision": "bfloat16"},
     "+ byte packing": {"byte_packing": True},
-    "+ space-to-depth": {"space_to_depth": True},
-    "+ layout (the default)": {"layout": True},
+    "+ space-to-depth (the default)": {"space_to_depth": True},
+    "+ layout": {"layout": True},
 }
 FIGURES = ("padded_bytes_in", "argument_bytes", "bytes_accessed")
 

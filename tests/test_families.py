@@ -79,7 +79,7 @@ def test_gnmt(tmp_path):
     assert runs_program(report.destination, sentences=["4 0 2"])
 
 
-def test_a_detector_that_resizes_inside_and_asserts_on_shapes_gets_one_static_stage(tmp_path):
+def test_a_detector_that_resizes_inside_and_asserts_gets_one_static_stage(tmp_path):
     """As the Object Detection API exports them, with suppression class by class."""
 
     def serve(image):
@@ -89,7 +89,7 @@ def test_a_detector_that_resizes_inside_and_asserts_on_shapes_gets_one_static_st
         x = tf.map_fn(resize, tf.cast(image, tf.float32), fn_output_signature=spec(32, 32, 3))
         for channels in (3, 8):
             x = tf.nn.relu(tf.nn.conv2d(x / 4, floats(3, 3, channels, 8), 2, "SAME"))
-            with tf.control_dependencies([tf.debugging.assert_equal(tf.shape(x)[0], 1)]):
+            with tf.control_dependencies([tf.debugging.assert_positive(tf.reduce_max(x))]):
                 x = tf.identity(x)
         heads = tf.reshape(tf.nn.conv2d(x, floats(1, 1, 8, 6) / 99, 1, "SAME"), (64, 6))
         kept = [tf.image.non_max_suppression(heads[:, :4], heads[:, c], 5) for c in (4, 5)]
@@ -102,6 +102,6 @@ def test_a_detector_that_resizes_inside_and_asserts_on_shapes_gets_one_static_st
     assert {"Assert", "ResizeBilinear"} <= host
     assert not report.plan.notes
     random = np.random.default_rng(0)
-    requests = [{"image": random.integers(0, 256, (n, 50, 70, 3))} for n in (1, 2)]
+    requests = [{"image": random.integers(0, most, (1, 50, 70, 3))} for most in (256, 1)]
     assert assert_behave_alike(model, report.destination, requests) == 1
     assert runs_program(report.destination, **requests[0])

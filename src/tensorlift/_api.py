@@ -147,7 +147,7 @@ def convert(
         max_stages: The most device stages in a signature. The largest are kept.
         precision: Of the device stages; by default bfloat16 on a TPU, and else float32.
         full_precision: Have an accelerator not round float32 products; by default with XLA.
-        layout: Send tensors in shapes that a TPU pads less; by default on a TPU.
+        layout: Send tensors in shapes that a TPU pads less; by default not.
         space_to_depth: Regroup a strided convolution on few channels; by default on a TPU.
         byte_packing: Send images as bytes; by default on a TPU, and with XLA on a GPU.
         batching: Let concurrent requests share a stage's call; by default on a TPU.

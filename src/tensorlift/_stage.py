@@ -21,6 +21,8 @@ def stage(fn: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     `tf.saved_model.save` keeps and TensorFlow ignores.
     """
 
+    name = getattr(fn, "__qualname__", type(fn).__name__).rpartition("<locals>.")[2]
+
     @functools.wraps(fn)
     def marked(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
         from tensorlift._graph import ops
@@ -30,7 +32,7 @@ def stage(fn: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
             return fn(*args, **kwargs)
         autograph = tf.__internal__.autograph  # As if the caller had called `fn` itself.
         converted = autograph.tf_convert(fn, autograph.control_status_ctx())
-        with marking_ops(ops.MARKED, getattr(fn, "__name__", type(fn).__name__)):
+        with marking_ops(ops.MARKED, name):
             return cast(_Result, converted(*args, **kwargs))
 
     # AutoGraph would otherwise rewrite this wrapper, and not only the function inside it.

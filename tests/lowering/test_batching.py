@@ -111,6 +111,11 @@ MIXING = {
     "negative_stride": lambda x: x[None, ::-1][0],
     "roll": lambda x: tf.concat([x[1:], x[:1]], 0),
     "first_rows": lambda x: x[:100],
+    "many_first_rows": lambda x: x[:2000],
+    "squeeze": lambda x: tf.reshape(tf.squeeze(x), (-1, 16)),
+    "alike_scrambled": lambda x: (
+        x + tf.transpose(tf.reshape(tf.tile(W[:1], [rows(x), 1]), (16, -1)))
+    ),
     "count": lambda x: x / tf.cast(rows(x), tf.float32),
     "position": lambda x: x + tf.cast(tf.range(rows(x)), tf.float32)[:, None],
     "scrambled": lambda x: x + tf.reshape(tf.transpose(x), (-1, 16)),
@@ -150,6 +155,16 @@ def test_only_stages_with_independent_rows_are_batched(tmp_path):
         assert bool(lowering.not_batched) == plan.name.startswith("mixing"), (plan.name, lowering)
         assert ("batching" in lowering.passes) != bool(lowering.not_batched)
         assert [one.batch_size for one in lowering.compilations] == [4]
+
+
+@pytest.mark.parametrize("last", [tf.nn.softmax, tf.argsort, lambda y: tf.squeeze(y[:, None])])
+def test_a_light_op_that_mixes_rows_at_the_edge_moves_to_the_host(tmp_path, last):
+    model = export(tmp_path / "m", lambda x: {"y": last((x @ W)[:, 0])}, spec(None, 16))
+    report = for_tpu(model, precision="float32", batch_sizes=[1, 4])
+    assert "batching" in lowerings(report)[0].passes
+    assert (
+        assert_behave_alike(model, report.destination, [{"x": floats(n, 16)} for n in (1, 7)]) == 2
+    )
 
 
 def test_a_value_for_the_whole_request_prevents_batching(tmp_path):
@@ -230,6 +245,24 @@ def test_padding_that_changes_the_answers_is_refused(tmp_path):
     assert any("is not padded" in note and "last" in note for note in report.notes)
     assert runs_program(report.destination, ids=[[1, 2, 3, 4]])
     assert not runs_program(report.destination, ids=[[1, 2, 3]])
+
+
+def test_a_request_that_would_see_the_padding_is_not_padded(tmp_path):
+    def serve(ids, mask, last):
+        x = tf.gather(W, ids) @ W
+        scores = tf.matmul(x, x, transpose_b=True) - 1e9 * tf.cast(mask == 0, tf.float32)[:, None]
+        return {"y": tf.gather(tf.nn.softmax(scores) @ x, last, batch_dims=1)}
+
+    ids = spec(None, None, dtype=tf.int32)
+    model = export(tmp_path / "m", serve, ids, ids, spec(None, dtype=tf.int32))
+    options = {"precision": "float32", "length_buckets": [8], "pad_value": 0}
+    report = for_tpu(model, **options)
+    plain = {"ids": [[0, 0, 0]], "mask": [[1, 1, 0]], "last": [2]}
+    requests = [plain, {**plain, "ids": [[1, 2, 3]], "mask": [[0, 0, 0]]}, {**plain, "last": [3]}]
+    assert assert_behave_alike(model, report.destination, requests) == 2
+    assert runs_program(report.destination, **plain)
+    again = for_tpu(model, tmp_path / "again", recipe=report.destination)
+    assert lowerings(again) == lowerings(report)
 
 
 def test_split_words_are_padded_too(tmp_path):

@@ -40,6 +40,7 @@ CHECKED = {
     "gather_nd": (lambda x: tf.gather_nd(TABLE, whole(x[:, :1])), [2.5]),
     "slice": (lambda x: tf.slice(TABLE, [whole(x[0, 0]), 0], [1, 4]) + x, [2.5]),
     "division": (lambda x: tf.cast(12 // whole(x), tf.float32), [0]),
+    "power": (lambda x: tf.cast(tf.zeros_like(x, tf.int32) ** whole(x), tf.float32), [-1, 32]),
     "cast": (lambda x: tf.cast(tf.cast(x, tf.uint8), tf.float32), [150, -3]),
     "loop": (counting, [2]),
 }
@@ -54,7 +55,10 @@ def test_tensorflow_has_the_last_word(tmp_path, name):
     assert [stage.placement for stage in report.plan.signatures[0].stages] == ["device"]
     good, *bad = ({"x": np.full((1, 4), value)} for value in (1.0, *suspect))
     bad += [{"x": [[1, 1, 1, 60]]}] if name == "loop" else []
-    assert assert_behave_alike(model, report.destination, [good, *bad]) == 1 + 2 * (name == "cast")
+    assert assert_behave_alike(model, report.destination, [good, *bad]) == {
+        "cast": 3,
+        "power": 2,
+    }.get(name, 1)
     assert runs_program(report.destination, **good)
     assert bool(lowerings(report)[0].not_batched) == (name in ("slice", "loop"))
 
@@ -67,7 +71,8 @@ def exported(path, function, *specs):
 def test_suppression_and_top_k_break_ties_as_tensorflow_does(tmp_path):
     def serve(boxes, scores):
         scores *= tf.cast(boxes[:, 0] > -1, tf.float32)
-        results = {"top": tf.math.top_k(scores, 15).indices}
+        values, indices = tf.math.top_k(scores, 15)
+        results = {"top": indices, "signs": tf.tanh(1 / values)}
         for overlap in (0.0, 0.3, 0.5, 1.0):
             results[f"kept{overlap}"], results[f"count{overlap}"] = tf.raw_ops.NonMaxSuppressionV4(
                 boxes=boxes,
@@ -80,7 +85,7 @@ def test_suppression_and_top_k_break_ties_as_tensorflow_does(tmp_path):
         return results
 
     model = exported(tmp_path / "m", serve, spec(20, 4), spec(20))
-    report = for_tpu(model, precision="float32")
+    report = for_tpu(model, precision="float32", batching=False)
     assert [stage.placement for stage in report.plan.signatures[0].stages] == ["device"]
     random = np.random.default_rng(0)
     requests = [

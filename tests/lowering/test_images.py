@@ -149,9 +149,11 @@ def test_layout_is_changed_only_where_that_cuts_the_padding(tmp_path):
         return {"boxes": tf.nn.conv2d(x, floats(1, 1, 3, 4), 1, "SAME")}
 
     small = export(tmp_path / "small", serve, spec(None, 20, 20, 3))
-    report = for_tpu(small, precision="float32", batch_sizes=[8])
+    report = for_tpu(small, precision="float32", batch_sizes=[8], layout=True)
     assert sent(report) == ("float32", (8, 3, 400))
     assert op_counts(report.destination)["Transpose"] == 4
     assert assert_behave_alike(small, report.destination, [{"x": floats(5, 20, 20, 3)}])
     tiled = export(tmp_path / "tiled", serve, spec(None, 128, 128, 3))
-    assert "layout" not in lowerings(tensorlift.plan(tiled, target="tpu-v5e"))[0].passes
+    assert (
+        "layout" not in lowerings(tensorlift.plan(tiled, target="tpu-v5e", layout=True))[0].passes
+    )

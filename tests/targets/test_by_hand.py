@@ -68,6 +68,8 @@ def test_a_partitioned_call_keeps_arguments_captures_and_structure(tmp_path):
     ops = [n.op for f in meta_graph(model).graph_def.library.function for n in f.node_def]
     assert ops.count("TPUPartitionedCall") == ops.count("TPUOrdinalSelector") == 1
     assert "serving_default" in tf.saved_model.load(str(model)).signatures
+    with pytest.raises(tensorlift.InputError, match="runs only on a TPU"):
+        tensorlift.tpu.partitioned_call(tf.sin)(tf.constant(x))
     faked = Served(with_cpu_calls(model, tmp_path / "faked"))
     np.testing.assert_allclose(faked(x=x)["y"], expected(x), 1e-4)
 

@@ -67,7 +67,7 @@ FullPrecision = Annotated[
     bool | None, Option(help="Have the device not round float32 products. [default: with XLA]")
 ]
 Layout = Annotated[
-    bool | None, Option(help="Send tensors in shapes that pad less. [default: on a TPU]")
+    bool | None, Option(help="Send tensors in shapes that a TPU pads less. [default: off]")
 ]
 SpaceToDepth = Annotated[
     bool | None, Option(help="Regroup a strided convolution on few channels. [default: on a TPU]")

@@ -28,7 +28,7 @@ _LARGE_SHARE = 4  # Tensors that together take less than this part of a device's
 
 
 class PlanAgain(Exception):
-    """A compiler refused something, and `Decisions` now keeps it from being tried again."""
+    """Something stood in the way, and `Decisions` now keeps it from being tried again."""
 
 
 class Compilers:

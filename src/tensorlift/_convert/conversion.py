@@ -72,7 +72,7 @@ class Conversion:
         if self._settings.accelerator and self._left.keys() >= self._original.signatures.keys():
             name, why = next(iter(self._left.items()))
             raise VerificationError(f"Nothing was converted: for {name}, {why}. Give --samples.")
-        self._decisions.cuts = {}
+        self._decisions.padding = {}
         if self._problem(self._stage, ()):
             self._options.say("Looking for the pass that changes the answers")
             self.dropped += find_faults([*SIMPLIFYING, STAGES], partial(self._problem, self._stage))
@@ -145,6 +145,7 @@ class Conversion:
     def _try(self, folder: Path) -> _Written | None:
         try:
             self._install(())
+            planning.shed_mixers(self.staged, self._decisions)
             if problem := planning.too_little(self.staged, self._options, seen_only=True):
                 raise PlacementError(problem)
             self._compilers.check(self.staged)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +66,7 @@ def emit(staged: Staged, options: Options, folder: Path) -> list[str]:
     arrays = {name: np.ascontiguousarray(weight.array()) for name, weight in stored.values()}
     save_file(arrays, folder / WEIGHTS_FILE)
     write_json(folder / INDEX_FILE, {"format_version": FORMAT_VERSION, "modules": listed})
+    shutil.copymode(folder / INDEX_FILE, folder / WEIGHTS_FILE)  # It is made private.
     return notes
 
 

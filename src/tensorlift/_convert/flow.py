@@ -43,6 +43,8 @@ def verify(original: str, other: str, options: Options) -> Verification:
     options, made_for = manifest.as_converted(other, options)
     if manifest.as_converted(original, Options())[0].image_input:  # It has that input already.
         options = dataclasses.replace(options, image_input=None)
+    if made_for.startswith("tpu") and "tpu" in (options.tags or ()):
+        options = dataclasses.replace(options, tags=None)  # Those are not the original's.
     with opened(original, options) as source:
         # Flags that make a signature out of a frozen graph mean nothing to its conversion.
         frozen = not storage.is_dir(other) and bool(options.inputs or options.outputs)
@@ -76,6 +78,13 @@ def convert(path: str, destination: str, options: Options, notes: list[str]) -> 
         notes.append(
             f"The batch sizes are the recipe's: {', '.join(map(str, recipe.batch_sizes))}."
         )
+    if repeated := {
+        key: value
+        for key, value in recipe.options.items()
+        if getattr(options, key) in (None, (), {})
+    }:
+        options = dataclasses.replace(options, **repeated)
+        notes.append(f"These options are the recipe's: {', '.join(repeated)}.")
     with contextlib.ExitStack() as stack:
         source = stack.enter_context(opened(path, options))
         model, decisions = publish.with_assets_inside(source.model), Decisions()

@@ -28,6 +28,10 @@ from tensorlift._targets.cpu import XLA
 MANIFEST_FILE = "assets.extra/tensorlift/manifest.json"
 REPORT_FILE = "assets.extra/tensorlift/report.json"
 FORMAT_VERSION = 1
+_REPEATED = (  # The options that a recipe repeats, unless they are given again.
+    *("precision", "full_precision", "layout", "space_to_depth", "byte_packing", "batching"),
+    *("shapes", "length_buckets", "pad_values", "keep_on_host", "max_stages"),
+)
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,7 @@ class Recipe:
 
     batch_sizes: tuple[int, ...] = ()
     choices: Mapping[tuple[str, str], StageChoice] = dataclasses.field(default_factory=dict)
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     dropped_passes: tuple[str, ...] = ()
     unconverted: tuple[str, ...] = ()
     architectures: Mapping[str, str] = dataclasses.field(default_factory=dict)
@@ -78,9 +83,8 @@ def build(
         "target": report.target,
         "precision": report.precision,
         "batch_sizes": list(options.batch_sizes),
-        "shapes": {key: list(shape) for key, shape in options.shapes.items()},
         "image_input": options.image_input and options.image_input.to_dict(),
-        "length_buckets": list(options.length_buckets),
+        "options": {key: getattr(options, key) for key in _REPEATED},
         "dropped_passes": [fault.name for fault in report.dropped_passes],
         "warmup": warmup,
         "signatures": {
@@ -131,7 +135,7 @@ def as_converted(path: str, options: Options) -> tuple[Options, str]:
         sizes = options.batch_sizes if target == "cpu" else map(int, manifest["batch_sizes"])
         sizes = tuple(dict.fromkeys([*options.batch_sizes, *sizes]))
         tolerance = dataclasses.replace(options, precision=precision).allowed_error
-        shapes = {key: tuple(shape) for key, shape in manifest.get("shapes", {}).items()}
+        shapes = {key: tuple(shape) for key, shape in _options(manifest).get("shapes", {}).items()}
         changed = dataclasses.replace(
             options, batch_sizes=sizes, tolerance=tolerance, shapes=shapes
         )
@@ -159,6 +163,7 @@ def read_recipe(path: str | None, target: str) -> Recipe:
         return Recipe(
             batch_sizes=tuple(map(int, manifest["batch_sizes"])),
             choices={(n, s["name"]): _choice(s) for n, own in signatures for s in own["stages"]},
+            options=_options(manifest),
             dropped_passes=tuple(map(str, manifest["dropped_passes"])),
             architectures={name: str(own["architecture"]) for name, own in signatures},
             unconverted=tuple(n for n, s in signatures if s["exercised"] and not s["converted"]),
@@ -167,6 +172,13 @@ def read_recipe(path: str | None, target: str) -> Recipe:
         raise
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{file} is damaged ({error!r}). Convert without --recipe.") from error
+
+
+def _options(manifest: Mapping[str, Any]) -> dict[str, Any]:
+    stored = manifest.get("options", {})
+    given = {key: stored[key] for key in _REPEATED if stored.get(key) not in (None, [], {})}
+    Options(**given)  # Raises if they are damaged.
+    return given
 
 
 def _choice(stage: Mapping[str, Any]) -> StageChoice:

@@ -116,7 +116,7 @@ class Options:
         switches = {
             passes.SPACE_TO_DEPTH: (self.space_to_depth, bool(chip)),
             passes.BYTE_PACKING: (self.byte_packing, accelerator and compiled),
-            passes.LAYOUT: (self.layout, bool(chip)),
+            passes.LAYOUT: (self.layout, False),
             passes.BATCHING: (self.batching, bool(chip)),
             passes.LENGTH_BUCKETS: (None, bool(self.length_buckets)),
             passes.PRECISION: (None, precision != "float32"),

@@ -15,7 +15,9 @@ from tensorlift._convert.tune import by_rules
 from tensorlift._graph import ops
 from tensorlift._graph.model import Model
 from tensorlift._graph.source import Source
+from tensorlift._lowering.buckets import Padding
 from tensorlift._passes.pipeline import PassError
+from tensorlift._planner.cost import multiplies
 from tensorlift._planner.plan import Part
 from tensorlift._planner.rules import matches
 from tensorlift._records.plan import Plan
@@ -33,15 +35,16 @@ def plan_model(
     while True:
         try:
             without = skip | {fault.name for fault in decisions.dropped}
-            decisions.cuts = {}
+            decisions.padding = {}
             staged = Staged(model, options, decisions, without)
             if options.length_buckets:
                 padded = (n for n in staged.parts if sequences(staged.signature(n), options))
-                decisions.cuts = {name: {} for name in padded}
+                decisions.padding = {name: Padding() for name in padded}
                 staged = Staged(model, options, decisions, without)
             if lowers:
                 predict(staged, options)
                 staged.install([by_rules(slot, options) for slot in staged.slots], without)
+                shed_mixers(staged, decisions)
                 if not only_large:
                     compilers.check(staged)
                 if only_large or options.compile:
@@ -56,6 +59,25 @@ def plan_model(
             continue
         else:
             return staged
+
+
+def shed_mixers(staged: Staged, decisions: Decisions) -> None:
+    """Plan again if a light op at a stage's edge is what keeps it from being batched."""
+    moved = False
+    for slot in staged.slots:
+        nodes, name = slot.part.nodes, slot.lowered and slot.lowered.mixer
+        for mixer in (node for node in nodes if node.name == name and ops.MARKED not in node.attrs):
+            before, after = {mixer}, {mixer}
+            for node in reversed(nodes):
+                before.update(node.sources() if node in before else ())
+            for node in nodes:
+                after.update([] if after.isdisjoint(node.sources()) else [node])
+            if not all(any(map(multiplies, side.intersection(nodes))) for side in (before, after)):
+                why = "it mixes rows, and would keep the stage from being batched"
+                decisions.refused.setdefault(slot.signatures[0], {})[mixer.name] = why
+                moved = True
+    if moved:
+        raise PlanAgain
 
 
 def describe(source: Source, staged: Staged, options: Options, compilers: Compilers) -> Plan:
@@ -73,7 +95,7 @@ def describe(source: Source, staged: Staged, options: Options, compilers: Compil
         )
         signatures.append(dataclasses.replace(plan, stages=tuple(stages)))
     misfits = compilers.misfits(staged)
-    notes = (*_unmatched(staged, options), *unhonoured(staged), *_shape_notes(staged, options))
+    notes = (*_unmatched(staged, options), *unhonoured(staged), *_shape_notes(staged))
     notes += (*filter(None, [too_little(staged, options)]), *misfits)
     size, tags = options.batch_sizes[0], source.model.tags
     return Plan(source.path, options.target, tags, size, tuple(signatures), not misfits, notes)
@@ -83,8 +105,7 @@ def too_little(staged: Staged, options: Options, *, seen_only: bool = False) -> 
     """Why the model is not worth an accelerator, if none of its signatures is."""
     if not options.settings.accelerator:
         return None
-    seen_only &= options.settings.needs_shapes
-    idle = {slot.part for slot in staged.slots if seen_only and not slot.cases}
+    idle = {slot.part for slot in _specialised(staged) if seen_only and not slot.cases}
     best, blocking = 0.0, Counter[tuple[str, str]]()
     for parts in staged.parts.values():
         used = [part for part in parts if part.stage.placement == "device" and part not in idle]
@@ -149,8 +170,12 @@ def _unmatched(staged: Staged, options: Options) -> Iterator[str]:
             yield f"--keep-on-host {pattern} matches no op. `plan --json` lists them all."
 
 
-def _shape_notes(staged: Staged, options: Options) -> Iterator[str]:
-    for slot in staged.slots if options.settings.lowers and options.settings.needs_shapes else ():
+def _specialised(staged: Staged) -> list[Slot]:
+    return [slot for slot in staged.slots if slot.lowered and slot.lowered.specialised]
+
+
+def _shape_notes(staged: Staged) -> Iterator[str]:
+    for slot in _specialised(staged):
         if not slot.cases:
             yield (
                 f"The shapes of {slot.label} are not known, so it is not compiled. "

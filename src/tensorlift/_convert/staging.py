@@ -79,14 +79,14 @@ class Decisions:
     Attributes:
         dropped: The passes that are left out, and why.
         left: The signatures that stay as they were, and why.
-        refused: For each signature, the nodes that a compiler does not take, and why.
-        cuts: For each signature that is padded to a bucket, the axes of its outputs that grow.
+        refused: For each signature, the nodes that must stay on the host, and why.
+        padding: For each signature that is padded to a bucket, how.
     """
 
     dropped: list[DroppedPass] = field(default_factory=list)
     left: dict[str, str] = field(default_factory=dict)
     refused: dict[str, dict[str, str]] = field(default_factory=dict)
-    cuts: dict[str, dict[int, list[int]]] = field(default_factory=dict)
+    padding: dict[str, buckets.Padding] = field(default_factory=dict)
     _simplified: dict[Graph, tuple[set[str], Graph, list[str]]] = field(default_factory=dict)
 
     def simplified(
@@ -136,10 +136,10 @@ class Staged:
 
     def _cut(self, names: Sequence[str], outlined: bool) -> None:
         options, graph, name = self._options, self._graphs[names[0]], names[0]
-        if name in self._decisions.cuts:
+        if name in self._decisions.padding:
             padded = sequences(self.signature(name), options)
-            lengths, cuts = options.length_buckets, self._decisions.cuts[name]
-            self.padding[name] = buckets.pad(graph, padded, lengths, options.pad_values, cuts)
+            lengths, how = options.length_buckets, self._decisions.padding[name]
+            self.padding[name] = buckets.pad(graph, padded, lengths, options.pad_values, how)
         rules = Rules(
             accelerator=options.settings.accelerator,
             checks=options.settings.checks,
@@ -195,6 +195,7 @@ class Staged:
             body, options = self.form(slot, set(choice.options).difference(without))
             wanted = () if XLA in without else choice.compiled_batch_sizes
             sizes: tuple[int, ...] = ()
+            slot.lowered = None
             if settings.lowers:
                 compiled = settings.compiled if settings.accelerator else bool(wanted)
                 own = dataclasses.replace(settings, compiled=compiled)

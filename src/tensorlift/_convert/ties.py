@@ -20,7 +20,7 @@ from pathlib import Path
 import numpy as np
 
 from tensorlift._convert.compare import is_float, moved, relative_error
-from tensorlift._graph import types
+from tensorlift._graph import ops, types
 from tensorlift._graph.ir import Graph, Node, Tensor, ancestors, apply, constant
 from tensorlift._graph.model import Model, positional
 from tensorlift._graph.session import Request, RunError, Session, load
@@ -66,8 +66,8 @@ class TieJudge:
         try:
             ours, theirs = (list(probe.run("floats", feeds).values()) for probe in probes)
             error = max(min((relative_error(a, b) for b in theirs), default=math.inf) for a in ours)
-            # Equal floats make equal choices. But the probe of a compiled stage is not compiled.
-            if error > self._tolerance or not (error or uses_xla(self._models[1])):
+            # Equal floats make equal choices. But a probe is neither compiled nor batched.
+            if error > self._tolerance or not (error or _runs_otherwise(self._models[1])):
                 return None
             shaken = (probes[0].run("shaken", feeds).popitem()[1] for _ in range(_SHAKES))
             agreement = self._agreement(expected, actual, shaken)
@@ -106,6 +106,11 @@ class TieJudge:
             loads = (load(model, self._scratch) for model in models)
             self._probes[signature, output] = list(map(self._stack.enter_context, loads))
         return self._probes[signature, output]
+
+
+def _runs_otherwise(model: Model) -> bool:
+    nodes = (node for graph in model.graphs() for node in graph.all_nodes())
+    return uses_xla(model) or any(ops.GUARD in node.attrs for node in nodes)
 
 
 def _one_output(model: Model, name: str, output: str) -> Graph:

@@ -17,8 +17,8 @@ def fill_node(proto: Any, node: Node, overrides: Mapping[str, Any] | None = None
         kind = definition.kinds.get(key)
         if key == ops.ON_HOST:
             proto.device = "/device:CPU:0"
-        # Python code that imports a graph reads type and shape attributes without defaults.
-        elif kind in ("type", "shape") or definition.defaults.get(key, ...) != value:
+        # Python code that imports a graph reads these without defaults.
+        elif kind == "shape" or key in ("T", "dtype") or definition.defaults.get(key, ...) != value:
             attrs.encode(value, kind, proto.attr[key])
     if node.value is not None:
         node.value.encode(proto.attr["value"].tensor)

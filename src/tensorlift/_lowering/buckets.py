@@ -11,16 +11,43 @@ test.
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from tensorlift._errors import InputError
 from tensorlift._graph import frames, ops, types
-from tensorlift._graph.ir import Graph, Node, Tensor, ancestors, apply, cast, constant
+from tensorlift._graph.ir import Graph, Node, Tensor, ancestors, apply, cast, constant, reshape
 from tensorlift._passes._linear import concat, item_of
 
+NOT_BLANK = "no row is all padding"
+BOUNDS = {"within the length": 0, "at most the length": 1}
 _DENSIFY = ("RaggedTensorToTensor", "SparseToDense")
 _TRUTHS = {"0": False, "1": True, "false": False, "true": True}
+
+
+@dataclass
+class Padding:
+    """How one signature is padded.
+
+    Attributes:
+        cuts: For outputs, by position, the axes that grow with the padding.
+        conditions: Those of `conditions` that a request must meet to be padded.
+    """
+
+    cuts: dict[int, list[int]] = field(default_factory=dict)
+    conditions: list[tuple[str, str]] = field(default_factory=list)
+
+
+def conditions(graph: Graph, sources: Sequence[Node]) -> list[tuple[str, str]]:
+    """What a model that ignores padding may still need, each with the node that it is asked of.
+
+    Attention over a row that is all masked spreads over the padding too. And another input may hold
+    a length or a position, which must not come to point into the padding.
+    """
+    others = [n for n in graph.inputs if n not in sources and n.dtypes[0] in types.INTEGERS]
+    blank = [(NOT_BLANK, node.name) for node in sources]
+    return blank + [(kind, node.name) for node in others for kind in BOUNDS]
 
 
 def sequences(graph: Graph, fixed: Collection[str], named: Collection[str]) -> list[Node]:
@@ -45,9 +72,9 @@ def pad(
     sources: Sequence[Node],
     lengths: Sequence[int],
     values: Mapping[str, str],
-    cuts: Mapping[int, Sequence[int]],
+    padding: Padding,
 ) -> Tensor:
-    """Edit the graph, and return how much is added. `cuts` has the outputs' axes that then grow."""
+    """Edit the graph, and return how much is added."""
     old = graph.nodes()
     found = [item_of(concat(apply("Shape", node[0]), constant([0, 0])), 1) for node in sources]
     length, stacked = found[0], apply("Pack", *found)
@@ -59,6 +86,9 @@ def pad(
     alike = apply("All", apply("Equal", stacked, length), constant(0))
     # For an empty sequence, and one past the last bucket, the sum is out of these bounds.
     fits = apply("LogicalAnd", apply("Greater", length, constant(0)), apply("Less", least, beyond))
+    named = {node.name: node for node in [*graph.inputs, *sources]}
+    for kind, name in padding.conditions:
+        fits = apply("LogicalAnd", fits, _meets(kind, named[name], length, values))
     amount = apply("Mul", least, cast(apply("LogicalAnd", alike, fits), types.INT32))
 
     def along(tensor: Tensor, axis: int) -> Tensor:
@@ -68,11 +98,11 @@ def pad(
     for node in sources:
         after = along(node[0], 1)
         paddings = apply("Pack", apply("ZerosLike", after), after, axis=1)
-        filler = _filler(values.get(node.name, values.get("", "")), node)
-        padded[node[0]] = apply("PadV2", node[0], paddings, filler, name=f"{node.name}/bucket")
+        blank = filler(node, values)
+        padded[node[0]] = apply("PadV2", node[0], paddings, blank, name=f"{node.name}/bucket")
     for node in [*old, graph.sink]:
         node.inputs = [padded.get(tensor, tensor) for tensor in node.inputs]
-    for port, axes in cuts.items():
+    for port, axes in padding.cuts.items():
         output = graph.outputs[port]
         sizes = apply("Shape", output)
         for axis in axes:
@@ -83,8 +113,22 @@ def pad(
     return amount
 
 
-def _filler(text: str, node: Node) -> Tensor:
-    dtype = node[0].dtype
+def _meets(kind: str, node: Node, length: Tensor, values: Mapping[str, str]) -> Tensor:
+    if kind == NOT_BLANK:
+        rows = apply(
+            "Maximum", item_of(concat(apply("Shape", node[0]), constant([1])), 0), constant(1)
+        )
+        width = apply("FloorDiv", apply("Size", node[0]), rows)
+        real = apply("NotEqual", node[0], filler(node, values))
+        holds = apply("Any", apply("Reshape", real, apply("Pack", rows, width)), constant(1))
+    else:
+        bound = cast(apply("AddV2", length, constant(BOUNDS[kind])), types.INT64)
+        holds = apply("Less", cast(reshape(node[0], -1), types.INT64), bound)
+    return apply("All", holds, constant(0))
+
+
+def filler(node: Node, values: Mapping[str, str]) -> Tensor:
+    text, dtype = values.get(node.name, values.get("", "")), node[0].dtype
     if dtype == types.STRING:
         return constant(text.encode(), dtype)
     try:

@@ -79,7 +79,8 @@ def _conditions(node: Node) -> list[Tensor]:
         return _within(others[0], apply("AddV2", room, constant(1)))
     if node.op == "Cast":
         limits = np.iinfo(types.to_numpy(node.dtypes[0]))
-        low, high = (constant(float(n), x.dtype) for n in (limits.min - 1, limits.max + 1))
+        with np.errstate(over="ignore"):  # Past float16, infinity serves as well.
+            low, high = (constant(float(n), x.dtype) for n in (limits.min - 1, limits.max + 1))
         return [apply("Greater", x, low), apply("Less", x, high)]
     if node.op == "TopKV2":
         return [apply("Equal", x, x)]  # NaN has no agreed rank.
@@ -90,9 +91,10 @@ def _conditions(node: Node) -> list[Tensor]:
         bounds = (("GreaterEqual", 0), ("LessEqual", 1))
         within = [apply(op, threshold, constant(n, threshold.dtype)) for op, n in bounds]
         return [apply("IsFinite", x), *within]
+    if node.op == "Pow":
+        return _within(others[0], constant(64))  # XLA reads six bits of an integer exponent.
     if node.op in ops.DIVISIONS:
-        zero = constant(0, others[0].dtype)
-        return [apply("GreaterEqual" if node.op == "Pow" else "NotEqual", others[0], zero)]
+        return [apply("NotEqual", others[0], constant(0, others[0].dtype))]
     return []
 
 

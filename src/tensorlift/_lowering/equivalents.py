@@ -2,7 +2,7 @@
 
     CropAndResize(image, boxes)    ->  four gathers, blended
     NonMaxSuppressionV4(boxes)     ->  a loop that keeps the best box and drops its neighbours
-    TopKV2(x)                      ->  TopKV2(x with -0 made 0)
+    TopKV2(x)                      ->  x at the indices of TopKV2(x with -0 made 0)
 
 XLA has no kernel for the first. For the others it breaks ties, and fills what is left of the
 result, otherwise than TensorFlow does.
@@ -28,7 +28,7 @@ from tensorlift._graph.ir import (
     make,
     reshape,
 )
-from tensorlift._passes._linear import item_of
+from tensorlift._passes._linear import clone, item_of
 
 
 def run(program: Graph) -> None:
@@ -39,8 +39,7 @@ def run(program: Graph) -> None:
             elif node.op == "NonMaxSuppressionV4":
                 node.become(make("IdentityN", *_suppress(node))[0])
             elif node.op == "TopKV2" and node.inputs[0].dtype in types.FLOATS:
-                x = node.inputs[0]
-                node.inputs[0] = _op("SelectV2", _op("Equal", x, 0), constant(0, x.dtype), x)
+                node.become(make("IdentityN", *_top_k(node))[0])
 
 
 def _op(op: str, *inputs: Tensor | Any) -> Tensor:
@@ -52,6 +51,12 @@ def _op(op: str, *inputs: Tensor | Any) -> Tensor:
 def _as_written(x: Tensor) -> Tensor:
     """Stop the compiler from fusing a product into a sum, or dividing by multiplying."""
     return apply("XlaOptimizationBarrier", x)
+
+
+def _top_k(node: Node) -> list[Tensor]:
+    x = node.inputs[0]
+    indices = clone(node, _op("SelectV2", _op("Equal", x, 0), constant(0, x.dtype), x)).node[1]
+    return [apply("GatherV2", x, indices, constant(-1), batch_dims=-1), indices]
 
 
 def _crop_and_resize(node: Node) -> Tensor:

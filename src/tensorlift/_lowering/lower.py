@@ -81,6 +81,8 @@ class Lowered:
     Attributes:
         passes: Those that changed something.
         not_batched: Why batching was refused, if it was.
+        mixer: The node that it was refused for, if any.
+        specialised: Whether only the cases run on the device.
         imprecise: The products that the hardware may round although the twin does not.
     """
 
@@ -88,6 +90,8 @@ class Lowered:
     cases: list[Case] = field(default_factory=list)
     passes: tuple[str, ...] = ()
     not_batched: str | None = None
+    mixer: str | None = None
+    specialised: bool = False
     imprecise: tuple[str, ...] = ()
 
 
@@ -137,7 +141,7 @@ class _Lowering:
                 Branch(self._host_side(r, fallback), r.guards, batching.MOST_ROWS if r.queue else 0)
                 for r in routes
             ]
-            result.body = dispatch(branches, fallback)
+            result.body, result.specialised = dispatch(branches, fallback), True
         else:
             result.body = self._host_side(_Route(programs.for_any_shape(body.copy())), body)
         result.passes, result.imprecise = tuple(programs.applied), tuple(programs.imprecise)
@@ -150,7 +154,7 @@ class _Lowering:
                 yield from self._batched(sightings)
                 return
             except MixedRowsError as error:
-                self._result.not_batched = str(error)
+                self._result.not_batched, self._result.mixer = str(error), error.culprit
         for sighting in sightings:
             wanted = sighting.batch_size in self._settings.batch_sizes
             if wanted and sighting.guard.values.keys() >= set(self._needed):

@@ -11,6 +11,7 @@ import numpy as np
 from tensorlift._graph import ops, types
 from tensorlift._graph.editor import integers, value
 from tensorlift._graph.ir import Node, Tensor, skip_identities
+from tensorlift._passes._loops import trip_count
 
 _KEEP_CHANNELS = frozenset(
     {"EnsureShape", "Identity", "ResizeNearestNeighbor", "TensorListGetItem", "TensorListStack"}
@@ -21,6 +22,7 @@ _MOVE = frozenset(
 )
 _BLEND = frozenset({"CropAndResize", "ResizeArea", "ResizeBilinear", "ScaleAndTranslate"})
 _ARITHMETIC = frozenset({"Add", "AddV2", "Mul", "RealDiv", "Sub"})
+_COUNTS = ("Identity", "Less", "LogicalAnd", "Placeholder")
 _DEPTH = 200
 
 
@@ -29,7 +31,8 @@ class Pixels:
     """Each value is `byte * scale + offset`, with one of each for all channels or for each.
 
     Attributes:
-        whole: The bytes are whole numbers. After a resize they are only within 0 and 255.
+        whole: Bytes give the values back. After a resize they do not, and after an offset a zero
+            may come back as nearly zero.
     """
 
     scale: tuple[float, ...] = (1.0,)
@@ -68,7 +71,8 @@ class _Tracer:
             fills = write.op == "TensorListSetItem" and write.inputs[0] == body.parameters[port]
             if not fills or node.inputs[port].node.op != "TensorListReserve":
                 return None
-            return self.trace(write.inputs[2], outer, depth)
+            item = self.trace(write.inputs[2], outer, depth)
+            return item if item and (not any(item.offset) or _writes_all(node, port)) else None
         if node.op in (ops.IF, ops.CASE):
             pairs = (p for b in node.bodies for p in zip(b.parameters, node.arguments, strict=True))
             outer = {**outer, **{inner: outer.get(given, given) for inner, given in pairs}}
@@ -84,6 +88,18 @@ class _Tracer:
             return source and _scaled(node.op, source, value(node.inputs[1 - side]))
         source = self.trace(node.inputs[0], outer, depth) if node.inputs else None
         return source and _through(node, source)
+
+
+def _writes_all(loop: Node, port: int) -> bool:
+    """Whether it has a turn for each item of a list, which holds zeros where none was written."""
+    length = loop.inputs[port].node.inputs[1]
+    if count := integers(length):
+        return trip_count(loop, count[0]) == count[0]
+    condition = loop.bodies[0]
+    plain = all(n.op in _COUNTS for n in condition.nodes() if not n.value)
+    bounds = (node.inputs[1] for node in condition.nodes() if node.op == "Less")
+    outside = dict(zip(condition.parameters, loop.inputs, strict=True))
+    return plain and all(outside.get(bound) == length for bound in bounds)
 
 
 def _common(parts: list[Pixels | None]) -> Pixels | None:
@@ -109,7 +125,7 @@ def _scaled(op: str, source: Pixels, operand: types.Array | None) -> Pixels | No
         # The bytes must be there to get back out of a float32.
         if not (np.isfinite(scale).all() and (np.abs(offset / scale) < 1e4).all()):
             return None
-    return Pixels(tuple(scale.tolist()), tuple(offset.tolist()), source.whole)
+    return Pixels(tuple(scale.tolist()), tuple(offset.tolist()), source.whole and not offset.any())
 
 
 def _through(node: Node, source: Pixels) -> Pixels | None:

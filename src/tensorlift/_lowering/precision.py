@@ -46,7 +46,7 @@ class Narrowing:
             self._choose(part.nodes(), keep)
 
     def crossing(self) -> list[int]:
-        """The inputs that may arrive narrow: all that is made of them goes into products."""
+        """The inputs that may arrive narrow: what is made of them goes into products and norms."""
         exact = {tensor.node for tensor in self._graph.outputs}
         feeds_product: set[Node] = set()
         for node in reversed(self._graph.nodes()):
@@ -55,7 +55,8 @@ class Narrowing:
                 feeds_product.update(sources)
             elif node.op not in ops.SHAPE_ONLY:
                 decides = node.bodies or set(node.dtypes) != {types.FLOAT32}
-                if node in exact or decides or node.op in HEAVY or node.op in ops.ROUNDING:
+                passes_on = node in exact and not _normalises(node)
+                if passes_on or decides or node.op in HEAVY or node.op in ops.ROUNDING:
                     exact.update(sources)
                 if node in feeds_product:
                     feeds_product.update(sources)
@@ -135,6 +136,13 @@ def _adds_constants(node: Node) -> bool:
     """A bias is added in float32: its rounding would be the same at every pixel, and add up."""
     weights = (tensor.node.value for tensor in node.inputs)
     return node.op in _ARITHMETIC and any(weight and weight.size > 1 for weight in weights)
+
+
+def _normalises(node: Node) -> bool:
+    """Whether it takes a mean, or scales by a deviation. No coordinate is treated so."""
+    factors = [source for x in node.inputs for source in (x.node, *x.node.sources())]
+    scales = node.op in ("Mul", "RealDiv") and any(f.op in ("Rsqrt", "Sqrt") for f in factors)
+    return scales or node.op == "Mean" or node.op.startswith("FusedBatchNorm")
 
 
 def _floats(node: Node) -> Iterator[Tensor]:

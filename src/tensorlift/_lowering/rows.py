@@ -47,7 +47,15 @@ _SIZE_OPERANDS = frozenset({"dims", "input_sizes", "multiples", "shape", "size"}
 
 
 class MixedRowsError(Exception):
-    """A stage cannot be batched. The message says why."""
+    """A stage cannot be batched. The message says why.
+
+    Attributes:
+        culprit: The name of the node in the way, if there is one.
+    """
+
+    def __init__(self, message: str, culprit: str | None = None) -> None:
+        super().__init__(message)
+        self.culprit = culprit
 
 
 @dataclass(frozen=True)
@@ -164,7 +172,10 @@ class RowProof:
         shape = self._shape(result)
         runs = {rows.run for rows in given.values()} - {None}
         run = next(iter(runs), None)
-        if node.op in _VIEWS and run:
+        if node.op == "Squeeze" and not node.attrs["squeeze_dims"]:
+            raise _mixes(node, "drops the batch if that is one row")
+        if node.op in _VIEWS:
+            run = run or self._shape(node.inputs[0])[given[0].axis] // SIZES[0]
             stride = run * math.prod(self._shape(node.inputs[0])[given[0].axis + 1 :])
             run, rest = divmod(stride, math.prod(shape[axis + 1 :]) or 1)
             if rest or not run:
@@ -193,7 +204,7 @@ class RowProof:
         if node.op == "GatherNd":
             return list(given) != [1] or rows.axis == rank - 1
         if node.op == "StridedSlice":
-            return _may_reverse(node, rank, rows.axis)
+            return _may_cut(node, rank, rows.axis)
         if node.op == "Einsum" and len(node.inputs) > 1:  # A label that one side sums alone.
             labels = node.attrs["equation"].decode()
             return any(labels.count(label) == 1 for label in labels if label.isalpha())
@@ -202,16 +213,25 @@ class RowProof:
         return False
 
 
-def _may_reverse(node: Node, rank: int, axis: int) -> bool:
-    strides = integers(node.inputs[3])
+def _may_cut(node: Node, rank: int, axis: int) -> bool:
+    """Whether a slice is other than `:` along the axis. `[:2000]` would not show in the shapes."""
+    begins, strides = integers(node.inputs[1]), integers(node.inputs[3])
     if strides is None:
         return True
-    real = [s for at, s in enumerate(strides) if not node.attrs["new_axis_mask"] >> at & 1]
-    if ellipsis := node.attrs["ellipsis_mask"]:
-        at = ellipsis.bit_length() - 1 - (node.attrs["new_axis_mask"] & (ellipsis - 1)).bit_count()
-        real[at : at + 1] = [1] * (rank - len(real) + 1)
-    return axis < len(real) and real[axis] < 0
+
+    def marked(mask: str, at: int) -> bool:
+        return bool(node.attrs[f"{mask}_mask"] >> at & 1)
+
+    whole: list[bool] = []
+    real = [at for at in range(len(strides)) if not marked("new_axis", at)]
+    for at in real:
+        starts = marked("begin", at) or (begins is not None and begins[at] == 0)
+        if marked("ellipsis", at):
+            whole += [True] * (rank - len(real) + 1)
+        else:
+            whole.append(starts and marked("end", at) and strides[at] == 1)
+    return axis < len(whole) and not whole[axis]
 
 
 def _mixes(node: Node, deed: str) -> MixedRowsError:
-    return MixedRowsError(f"{node.op} (node {node.name!r}) {deed}")
+    return MixedRowsError(f"{node.op} (node {node.name!r}) {deed}", node.name)

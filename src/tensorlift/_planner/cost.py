@@ -23,6 +23,12 @@ _FREE = ops.V1_CONTROL_FLOW | {
 _PICKS = ("Gather", "ResourceGather", "Slice", "StridedSlice", "TensorList", "SparseSegment")
 
 
+def multiplies(node: Node) -> bool:
+    """Whether the node is a convolution or matrix product, or holds one."""
+    inner = (inner for body in node.bodies for inner in body.all_nodes())
+    return any(one.op in HEAVY for one in [node, *inner])
+
+
 def _guess(shape: Sequence[int | None], batch_size: int) -> list[int]:
     if shape and shape[0] is None and None not in shape[1:]:
         shape = (batch_size, *shape[1:])

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from tensorlift._graph import effects, frames, ops, types
+from tensorlift._graph import effects, frames, types
 from tensorlift._graph.ir import Graph, Node
-from tensorlift._planner.cost import Costs
-from tensorlift._planner.support import is_leaf
+from tensorlift._planner.cost import SLIDING, Costs
+from tensorlift._planner.support import is_assert_guard, is_leaf
 
 UNSETTLED = "its size depends on the request, and is fixed only later"
 _RESIZES = ("Resize", "ScaleAndTranslate")
@@ -30,7 +30,7 @@ def unsettled(graph: Graph, costs: Costs) -> dict[str, str]:
         return any(one.op.startswith(_RESIZES) for one in [node, *inner])
 
     firsts = [n for n in nodes if n in costs.heavy and late.isdisjoint(t.node for t in n.inputs)]
-    settles = bool(firsts) and not any(map(is_open, firsts))
+    settles = bool(firsts) and all(node.op in SLIDING and not is_open(node) for node in firsts)
     early = (node for node in nodes if node not in late and not is_leaf(node))
     return {
         node.name: UNSETTLED
@@ -50,7 +50,7 @@ def defer_asserts(graph: Graph, costs: Costs, reasons: Mapping[Node, str]) -> No
         return
     late, checks = _after_products(graph, costs), set[Node]()
     for node in nodes:
-        guards = node.op == ops.IF and any(n.op == "Assert" for n in node.bodies[1].nodes())
+        guards = is_assert_guard(node)
         carries = node.op in ("Identity", "NoOp") and checks.issuperset(node.sources())
         if node in late and (node.op == "Assert" or guards or (carries and node.sources())):
             checks.add(node)

@@ -17,7 +17,7 @@ from tensorlift._graph.effects import is_random
 from tensorlift._graph.ir import Graph, Node, Tensor, is_stateful
 from tensorlift._graph.tensorflow import kernel_defs, register_xla_kernels
 from tensorlift._passes._loops import invariants
-from tensorlift._planner.cost import HEAVY
+from tensorlift._planner.cost import multiplies
 from tensorlift._planner.rules import ANY_DEVICE, Rules
 
 _HOST_OPS = {
@@ -87,6 +87,12 @@ def is_leaf(node: Node) -> bool:
     return node.pinned or node.op == "Placeholder" or (node.value is not None and not node.controls)
 
 
+def is_assert_guard(node: Node) -> bool:
+    """Whether this is the branch that TensorFlow wraps around an Assert."""
+    asserts = node.op == ops.IF and any(inner.op == "Assert" for inner in node.bodies[1].nodes())
+    return asserts and not multiplies(node)
+
+
 def judge(
     graph: Graph,
     varying_inputs: Collection[int],
@@ -100,10 +106,10 @@ def judge(
     for node in graph.nodes():
         if node.op == "Placeholder" or node.value is not None:
             continue
-        if rules.checks and (_multiplies(node) or any(t.node in late for t in node.inputs)):
+        if rules.checks and (multiplies(node) or any(t.node in late for t in node.inputs)):
             late.add(node)
         if node.bodies:
-            _judge_bodies(node, support)
+            _judge_bodies(node, support, nested or not is_assert_guard(node))
         elif node.op not in ops.SHAPE_ONLY:
             changes = node.op in ops.MERGE or is_stateful(node)
             if changes or not support.varying.isdisjoint(node.inputs):
@@ -124,10 +130,10 @@ def turn_by_turn(loop: Node, support: Support) -> list[Support]:
     return [judge(body, changing, steered, support.rules) for body in loop.bodies]
 
 
-def _judge_bodies(node: Node, support: Support) -> None:
+def _judge_bodies(node: Node, support: Support, checks: bool) -> None:
     varying = {port for port, tensor in enumerate(node.arguments) if tensor in support.varying}
     steered = node.op in (ops.IF, ops.CASE) and node.inputs[0] in support.varying
-    may_check = [node.op != ops.WHILE, *[True] * len(node.bodies)]  # Not in a loop's condition.
+    may_check = [checks and node.op != ops.WHILE, *[checks] * len(node.bodies)]  # No loop's test.
     while True:
         inner = [
             judge(body, varying, steered or support.steered, support.rules, nested)
@@ -146,11 +152,6 @@ def _judge_bodies(node: Node, support: Support) -> None:
     support.bodies[node] = inner
     ports = varying if node.op == ops.WHILE else set().union(*results)
     support.varying.update(t for t in node.outputs if steered or t.port in ports)
-
-
-def _multiplies(node: Node) -> bool:
-    inner = (inner for body in node.bodies for inner in body.all_nodes())
-    return any(one.op in HEAVY for one in [node, *inner])
 
 
 def _can_be_checked(node: Node, support: Support) -> bool:

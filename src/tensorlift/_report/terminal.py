@@ -69,7 +69,8 @@ def show_plan(plan: Plan) -> Iterator[RenderableType]:
 def _lowering(name: str, lowering: Lowering) -> Iterator[RenderableType]:
     yield plain(f"Lowered {name} by: {', '.join(lowering.passes) or 'nothing'}", "bold")
     if lowering.not_batched:
-        yield plain(f"  Not batched: {lowering.not_batched}", "yellow")
+        others = "Requests of other sizes than these take the fallback"
+        yield plain(f"  Not batched: {lowering.not_batched}. {others}.", "yellow")
     if lowering.kept_float32:
         yield plain(f"  Kept in float32, for the answers: {some(lowering.kept_float32, 4)}")
     cases = lowering.compilations
@@ -87,14 +88,14 @@ def _bytes(amount: int | None, form: str = "{}") -> str:
     return "" if amount is None else form.format(count(amount, "B"))
 
 
-_COLUMNS = 3
+_COLUMNS, _PADDED = 3, ", padded {}"
 _FIGURES: dict[str, Callable[[Compilation], str]] = {
     "Sends": lambda one: some(map(tensor, one.inputs), 3, "\n"),
-    "Bytes in (padded)": lambda one: _bytes(one.bytes_in) + _bytes(one.padded_bytes_in, " ({})"),
-    "Bytes out (padded)": lambda one: _bytes(one.bytes_out) + _bytes(one.padded_bytes_out, " ({})"),
+    "Bytes in": lambda one: _bytes(one.bytes_in) + _bytes(one.padded_bytes_in, _PADDED),
+    "Bytes out": lambda one: _bytes(one.bytes_out) + _bytes(one.padded_bytes_out, _PADDED),
     "TPU compiler": lambda one: one.status if one.hbm_limit else "",
     "Memory": lambda one: _bytes(one.hbm_bytes) + _bytes(one.hbm_limit, " of {}"),
-    "FLOPs": lambda one: count(one.flops) if one.flops else "",
+    "FLOPs, loops once": lambda one: count(one.flops) if one.flops else "",
     "Bytes accessed": lambda one: _bytes(one.bytes_accessed),
     "Roofline lower bound": lambda one: (
         f"{one.roofline_lower_bound_ms * 1e3:.3g} us" if one.roofline_lower_bound_ms else ""

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, cast
 
 from tensorlift._environment import import_tensorflow
+from tensorlift._errors import InputError
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -28,6 +29,11 @@ def partitioned_call(fn: Callable[_Arguments, _Result]) -> Callable[_Arguments, 
         import_tensorflow()
         import tensorflow as tf
 
+        if tf.executing_eagerly() and not tf.config.list_logical_devices("TPU"):
+            raise InputError(
+                "A partitioned call runs only on a TPU, and there is none. "
+                "To export it, call it inside a tf.function."
+            )
         given = _Structure(tf, (args, kwargs))
         results: list[_Structure] = []
         autograph = tf.__internal__.autograph  # As if the caller had called `fn` itself.

@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from tensorlift._convert.compare import has_value, relative_error
 from tensorlift._convert.options import Options
@@ -17,6 +18,7 @@ from tensorlift._convert.requests.shaping import (
     fixed_shapes,
     like,
     sequences,
+    tempting,
     with_length,
     with_rows,
 )
@@ -152,8 +154,11 @@ class _Chooser:
         if options.length_buckets and style and (padded := sequences(signature, options)):
 
             def of_length(length: int, size: int) -> Request:
+                alike: Any = {"size": length} if len(padded) < len(signature.feeds) else {}
                 long = generator.fixing(with_length(padded, length))
-                return long.request(dataclasses.replace(style, words=length), size, length + size)
+                return long.request(
+                    dataclasses.replace(style, words=length, **alike), size, length + size
+                )
 
             pairs = itertools.product(options.length_buckets, wanted)
             made_up = {(length, size): of_length(length, size) for length, size in pairs}
@@ -162,6 +167,8 @@ class _Chooser:
                 cases.warmup = [r for (_, size), r in answered.items() if size != spare]
             between = (n for length in options.length_buckets for n in (length - 1, length + 1))
             cases.probes += [of_length(n, 2) for n in sorted({1, *between} - {0})]
+            short = max(1, options.length_buckets[-1] - 2)
+            cases.probes += tempting(of_length(short, 2), signature, options, short)
         if BATCHING in options.settings.passes:  # One that is split.
             cases.probes.append(with_rows(first, signature, max(self._batch_sizes) + 1))
 

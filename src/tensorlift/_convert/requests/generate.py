@@ -47,6 +47,8 @@ class Generator:
         images = any(shape[1:].count(None) > 1 or is_image(shape) for shape in shapes)
         images |= any(reader and "channels" in reader.attrs for reader in readers)
         first = Style(size=224 if images else 32)
+        given = (size for shape in self._fixed.values() for size in (shape or ())[1:2] if size)
+        yield from (Style(size=size) for size in dict.fromkeys(given))  # As for a mask beside ids.
         yield first
         yield dataclasses.replace(first, ones=True)
         yield from (Style(size=size) for size in (1, 8, 64, 3, 299, 512))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from tensorlift._convert.options import Options
 from tensorlift._convert.requests.fit import resized
 from tensorlift._convert.requests.generate import is_image
 from tensorlift._errors import InputError
+from tensorlift._graph.editor import value
 from tensorlift._graph.ir import Node
 from tensorlift._graph.model import Model, Signature
 from tensorlift._graph.session import Request
@@ -82,6 +83,22 @@ def sequences(signature: Signature, options: Options) -> list[Node]:
         if (shape or ())[1:2] != (None,)
     ]
     return buckets.sequences(signature.graph, fixed, options.pad_values)
+
+
+def tempting(
+    request: Request, signature: Signature, options: Options, length: int
+) -> Iterator[Request]:
+    """The request, changed to break each of the conditions under which padding may be safe."""
+    padded = sequences(signature, options)
+    for kind, key in buckets.conditions(signature.graph, padded):
+        if key in request:
+            changed = request[key].copy()
+            if kind == buckets.NOT_BLANK:
+                node = next(node for node in padded if node.name == key)
+                changed[:1] = value(buckets.filler(node, options.pad_values))
+            else:
+                changed[...] = np.array(length + buckets.BOUNDS[kind]).astype(changed.dtype)
+            yield {**request, key: changed}
 
 
 def with_length(padded: Sequence[Node], length: int) -> dict[str, Shape]:
