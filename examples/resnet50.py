@@ -1,18 +1,28 @@
-"""Export ResNet-50 as people ordinarily do: JPEG bytes in, label strings out.
+"""Export ResNet-50 as people ordinarily do, convert it for the CPU and a TPU, and label photos.
 
-This is plain Keras and TensorFlow. The weights are Microsoft's ImageNet ones, under Apache-2.0,
-from https://huggingface.co/microsoft/resnet-50.
+JPEG bytes go in, and label strings come out. The weights are Microsoft's ImageNet ones, under
+Apache-2.0, from https://huggingface.co/microsoft/resnet-50.
 """
 
 import json
+import shutil
 from pathlib import Path
 
+import common
 import keras
 import tensorflow as tf
 from huggingface_hub import hf_hub_download
 from keras import layers
 from safetensors.numpy import load_file
+from skimage import data
 
+FOLDER = Path("build/resnet50")
+PHOTOS = {
+    "cat": data.chelsea,
+    "coffee": data.coffee,
+    "motorcycle": lambda: data.stereo_motorcycle()[0],
+    "rocket": data.rocket,
+}
 REPOSITORY = "microsoft/resnet-50"
 SIZE, CROP = 224, 0.875
 MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -82,3 +92,35 @@ def export(model, labels, path, with_score=False):
     archive.track(table)
     archive.add_endpoint("serving_default", serve, [tf.TensorSpec([None], tf.string, "jpegs")])
     archive.write_out(str(path), verbose=False)
+
+
+def write_samples(path):
+    """Write the photos into a folder, and return their bytes."""
+    path.mkdir(parents=True)
+    jpegs = [tf.io.encode_jpeg(load()).numpy() for load in PHOTOS.values()]
+    for name, jpeg in zip(PHOTOS, jpegs, strict=True):
+        (path / f"{name}.jpg").write_bytes(jpeg)
+    return jpegs
+
+
+def label(path, jpegs):
+    return [name.decode() for name in common.load(path)(jpegs=tf.constant(jpegs))["label"].numpy()]
+
+
+def main():
+    shutil.rmtree(FOLDER, ignore_errors=True)
+    original, samples = FOLDER / "original", FOLDER / "samples"
+    weights, labels = download()
+    export(build(weights), labels, original)
+    jpegs = write_samples(samples)
+
+    common.convert(original, FOLDER / "cpu", "--samples", samples)
+    common.convert(original, FOLDER / "tpu", "--target", "tpu-v5e", "--samples", samples)
+
+    print()
+    for name in ("original", "cpu", "tpu"):
+        print(f"{name:10}{', '.join(label(FOLDER / name, jpegs))}")
+
+
+if __name__ == "__main__":
+    main()

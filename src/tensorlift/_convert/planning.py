@@ -22,8 +22,8 @@ from tensorlift._planner.plan import Part
 from tensorlift._planner.rules import matches
 from tensorlift._records.plan import Plan
 
-# Under these shares of the products' FLOPs and of all, a device is not worth its price.
-_PRODUCT_SHARE, _SHARE = 0.1, 0.01
+# Under this share of the products' FLOPs, or of all if there are none, a device is not worth it.
+_SHARE = 0.1
 
 
 def plan_model(
@@ -113,7 +113,7 @@ def too_little(staged: Staged, options: Options, *, seen_only: bool = False) -> 
         products = sum(part.product_flops for part in parts)
         on_device = sum(part.product_flops for part in used)
         marked = any(ops.MARKED in node.attrs for part in used for node in part.nodes)
-        if marked or (used and share >= _SHARE and on_device >= _PRODUCT_SHARE * products):
+        if marked or (on_device / products if products else share) >= _SHARE:
             return None
         best = max(best, share)
         for op in (op for part in parts for op in part.stage.ops if op.reason):

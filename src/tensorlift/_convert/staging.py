@@ -142,6 +142,7 @@ class Staged:
             self.padding[name] = buckets.pad(graph, padded, lengths, options.pad_values, how)
         rules = Rules(
             accelerator=options.settings.accelerator,
+            compiles=options.settings.compiled,
             checks=options.settings.checks,
             doubles=not options.settings.chip,
             keep_on_host=options.keep_on_host,

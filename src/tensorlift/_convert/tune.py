@@ -49,14 +49,10 @@ def choose_forms(
     for slot, inputs in zip(staged.slots, captured, strict=True):
         name = slot.part.stage.name
         if timed and inputs:
-            key = (
-                name,
-                fingerprint(slot.plain),
-                repr([[a.shape for a in x] for x in inputs.values()]),
-            )
+            key = (fingerprint(slot.plain), repr([one.guard for one in slot.sightings]))
             if key not in seen:
                 seen[key] = _Tuner(bench, staged, slot, inputs).run()
-            choices.append(seen[key])
+            choices.append(dataclasses.replace(seen[key], name=name))
         else:
             choice = recipe.get((slot.signatures[0], name), by_rules(slot, options, tuple(inputs)))
             if not settings.accelerator:

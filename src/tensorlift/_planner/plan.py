@@ -18,6 +18,7 @@ from tensorlift._planner.support import Support, is_leaf, judge, turn_by_turn
 from tensorlift._records.plan import Op, SignaturePlan, Stage, TensorSpec
 
 _MIN_SHARE = 0.005  # Of the signature's FLOPs, in each device stage.
+_WORTH_COMPILING = 10**7  # FLOPs. A stage may be one of hundreds alike, each with a small share.
 _SMALL_TRANSFER = 16 << 10  # Bytes that cross faster than the host would run one more op.
 
 
@@ -47,9 +48,11 @@ def plan_graph(
 ) -> list[Part]:
     costs = Costs(graph, input_shapes, batch_size)
     share = round(_MIN_SHARE * costs.total)
-    worth = Worth(max(MIN_FLOPS, share))
-    if rules.accelerator:
-        worth = Worth(max(1, share), bool(costs.heavy), _SMALL_TRANSFER)
+    worth = Worth(max(MIN_FLOPS, min(share, _WORTH_COMPILING) if rules.compiles else share))
+    if rules.accelerator:  # The guesses for a loop without products can dwarf all else.
+        products = sum(costs.flops[node] for node in costs.heavy)
+        share = round(_MIN_SHARE * (products or costs.total))
+        worth = Worth(max(1, share), bool(products), _SMALL_TRANSFER)
     if rules.checks:
         rules = dataclasses.replace(rules, unsettled=unsettled(graph, costs))
         defer_asserts(graph, costs, judge(graph, range(len(graph.inputs)), rules=rules).reasons)
