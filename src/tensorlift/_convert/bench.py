@@ -15,6 +15,7 @@ from tensorlift._convert.requests.cases import Cases, choose_cases
 from tensorlift._convert.requests.samples import MAX_SAMPLES, Sample, read_samples
 from tensorlift._convert.requests.shaping import check_names
 from tensorlift._errors import VerificationError
+from tensorlift._graph import effects
 from tensorlift._graph.inline import inline_calls
 from tensorlift._graph.model import Model
 from tensorlift._graph.session import Session
@@ -77,8 +78,9 @@ def set_up(source: Source, options: Options) -> Iterator[Bench]:
         tempfile.TemporaryDirectory(prefix="tensorlift-") as scratch,
     ):
         options.say("Running the original")
-        cases = choose_cases(flat, session, samples, options)
-        reference = Reference(source, flat, session, cases)
+        with session.remembering() if _is_pure(flat) else contextlib.nullcontext():
+            cases = choose_cases(flat, session, samples, options)
+            reference = Reference(source, flat, session, cases)
         for name, own in cases.items():
             refused = sum(not reference.answered(name, request) for request in own.samples)
             if samples and not own.samples:
@@ -91,6 +93,11 @@ def set_up(source: Source, options: Options) -> Iterator[Bench]:
                 "Give --samples for it, or leave it out with --signature."
             )
         yield Bench(options, source, session, cases, reference, Path(scratch), notes)
+
+
+def _is_pure(model: Model) -> bool:
+    nodes = (node for graph in model.graphs() for node in graph.all_nodes() if not node.bodies)
+    return not any(effects.has_effect(node) or effects.is_random(node) for node in nodes)
 
 
 def _as_example(sample: Sample) -> Sample:

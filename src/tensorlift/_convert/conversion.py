@@ -50,8 +50,6 @@ def _failed(result: _Written | None) -> bool:
 class Conversion:
     """Call `simplify`, and then `write`."""
 
-    staged: Staged
-
     def __init__(
         self, bench: Bench, model: Model, recipe: Recipe, decisions: Decisions, compilers: Compilers
     ) -> None:
@@ -63,21 +61,30 @@ class Conversion:
         for name, why in bench.reference.not_exercised.items():
             self._left[name] = f"it could not be exercised: {why}"
         self._left |= dict.fromkeys(recipe.unconverted, "the recipe leaves it as it was")
+        self._staged: Staged | None = None
+        self._simplified_well = False
         self._choices: list[StageChoice] = []
         self._timings: dict[str, tuple[Timing, ...]] = {}
 
+    @property
+    def staged(self) -> Staged:
+        assert self._staged is not None
+        return self._staged
+
     def simplify(self) -> None:
-        """Simplify and cut the model, dropping each pass that changes an answer."""
-        self._options.say("Simplifying, planning and verifying")
+        """Simplify and cut the model. That is verified by itself only if the result then fails."""
+        self._options.say("Simplifying and planning")
         if self._settings.accelerator and self._left.keys() >= self._original.signatures.keys():
             name, why = next(iter(self._left.items()))
             raise VerificationError(f"Nothing was converted: for {name}, {why}. Give --samples.")
         self._decisions.padding = {}
-        if self._problem(self._stage, ()):
-            self._options.say("Looking for the pass that changes the answers")
-            self.dropped += find_faults([*SIMPLIFYING, STAGES], partial(self._problem, self._stage))
-            self._stage(())
+        try:
+            self._stage()
+        except PassError:
+            self._drop_faulty_simplifications()
+            self._stage()
         if self._options.length_buckets:
+            self._drop_faulty_simplifications()
             self._options.say("Seeing whether padding changes the answers")
             self._bench.notes.extend(choose_padding(self._bench, self._decisions, self._stage))
             self._stage(())
@@ -93,8 +100,12 @@ class Conversion:
                     result = self._write_verified(folder)
                     self._compilers.compile(self.staged)
                     break
+                except RunError:
+                    if not self._drop_faulty_simplifications():
+                        raise
+                    self._stage()
                 except PlanAgain:
-                    self._stage(())
+                    self._stage()
         if misfits := self._compilers.misfits(self.staged):
             raise PlacementError(" ".join(misfits))
         return result
@@ -111,8 +122,22 @@ class Conversion:
             for name in self._original.signatures
         )
 
+    def _drop_faulty_simplifications(self) -> bool:
+        """Returns whether a pass was dropped. This looks only once."""
+        if self._simplified_well:
+            return False
+        self._simplified_well, kept = True, self._staged
+        self._options.say("Verifying the simplified model")
+        if faulty := bool(self._problem(self._stage, ())):
+            self._options.say("Looking for the pass that changes the answers")
+            self.dropped += find_faults([*SIMPLIFYING, STAGES], partial(self._problem, self._stage))
+        self._staged = kept
+        return faulty
+
     def _write_verified(self, folder: Path) -> _Written:
         result = self._try(folder)
+        if _failed(result) and self._drop_faulty_simplifications():
+            raise PlanAgain
         reduced = PRECISION in self._settings.passes - self._without(())
 
         def in_float32(skip: Collection[str]) -> str | None:
@@ -158,7 +183,7 @@ class Conversion:
         return {*names, *(fault.name for fault in self.dropped)}
 
     def _stage(self, skip: Collection[str] = ()) -> Staged:
-        self.staged = Staged(self._original, self._options, self._decisions, self._without(skip))
+        self._staged = Staged(self._original, self._options, self._decisions, self._without(skip))
         return self.staged
 
     def _install(self, skip: Collection[str]) -> None:

@@ -30,7 +30,7 @@ REPORT_FILE = "assets.extra/tensorlift/report.json"
 FORMAT_VERSION = 1
 _REPEATED = (  # The options that a recipe repeats, unless they are given again.
     *("precision", "full_precision", "layout", "space_to_depth", "byte_packing", "batching"),
-    *("shapes", "length_buckets", "pad_values", "keep_on_host", "max_stages"),
+    *("shapes", "length_buckets", "pad_values", "keep_on_host", "max_stages", "xla"),
 )
 
 

@@ -15,9 +15,11 @@ from typing import Any
 import numpy as np
 
 from tensorlift._graph import meta_graph as protos
+from tensorlift._graph import types
 from tensorlift._graph.model import Model, tensor_names
 from tensorlift._graph.tensorflow import CallableOptions, ConfigProto, make_callable, tf
 from tensorlift._graph.types import Array
+from tensorlift._graph.weights import ArrayWeight
 from tensorlift._graph.write import write_model
 
 Request = Mapping[str, Array]
@@ -49,6 +51,7 @@ class Session:
             for name, definition in protos.signature_defs(meta_graph).items()
         }
         self._calls: dict[tuple[Any, ...], Any] = {}
+        self._known: dict[bytes, Response] | None = None
         config = ConfigProto(allow_soft_placement=True, device_count={"GPU": int(gpu)})
         config.gpu_options.allow_growth = True
         if threads:
@@ -98,7 +101,25 @@ class Session:
         call, values = self._calls[key], list(feeds.values())
         return lambda: call(*values)
 
+    @contextlib.contextmanager
+    def remembering(self) -> Iterator[None]:
+        """Answer equal requests only once. For a model that has no state and draws no numbers."""
+        self._known = {}
+        try:
+            yield
+        finally:
+            self._known = None
+
     def run(self, signature: str, request: Request, timeout: float = 0) -> Response:
+        if self._known is None:
+            return self._run(signature, request, timeout)
+        weights = {k: ArrayWeight(a, types.from_numpy(a.dtype)).digest for k, a in request.items()}
+        key = repr((signature, sorted(weights.items()))).encode()
+        if key not in self._known:
+            self._known[key] = self._run(signature, request, timeout)
+        return self._known[key]
+
+    def _run(self, signature: str, request: Request, timeout: float) -> Response:
         try:
             results = iter(self.bind(signature, request, timeout)())
         except (tf.errors.OpError, UnicodeDecodeError) as error:

@@ -41,7 +41,6 @@ def _compile(device: Any, text: str) -> dict[str, Any]:
         "flops": max(0, costs.get("flops", 0)),
         "bytes_accessed": max(0, costs.get("bytes accessed", 0)),
         "layout": layout[1] if layout else "->",
-        "cycles": sum(map(int, re.findall(r'"estimated_cycles":"(\d+)"', hlo))),
     }
 
 
