@@ -2,7 +2,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import floats, spec
+from helpers import all_nodes, assert_behave_alike, convert, export, floats, spec
 
 HOIST, UNROLL = "hoist_from_loops", "unroll_loops"
 
@@ -78,3 +78,19 @@ def test_an_unrolled_list_still_refuses_an_item_of_another_shape(rewrite):
     requests = [{"x": floats(2, 4)}, {"x": floats(2, 3)}]
     ops = rewrite(model, [spec(None, 4)], requests, options=[UNROLL], answered=1)
     assert ops["TensorListSetItem"] == 0
+
+
+def test_many_like_loops_share_one_function(tmp_path):
+    def serve(x):
+        def halve(column):
+            return tf.while_loop(lambda y: tf.reduce_max(y) > 0.1, lambda y: [y / 2], [column])[0]
+
+        return {"y": tf.stack([halve(x[:, index]) for index in range(8)])}
+
+    model = export(tmp_path / "m", serve, spec(None, 8))
+    output = convert(model).destination
+    loops = [node for node in all_nodes(output) if node.op == "StatelessWhile"]
+    assert len(loops) == 8
+    assert len({node.attr["body"].func.name for node in loops}) == 1
+    assert not any("_lower_using_switch_merge" in node.attr for node in loops)
+    assert assert_behave_alike(model, output, [{"x": floats(3, 8)}])

@@ -11,6 +11,7 @@ from tensorlift._convert.requests.cases import TIMEOUT
 from tensorlift._convert.staging import Slot, Staged
 from tensorlift._graph import ops, shapes, types
 from tensorlift._graph.editor import value
+from tensorlift._graph.fingerprint import fingerprint
 from tensorlift._graph.ir import Graph, Node, Tensor, apply, make, skip_identities
 from tensorlift._graph.model import positional
 from tensorlift._graph.session import Request, RunError, Session, load
@@ -27,9 +28,26 @@ def capture(bench: Bench, staged: Staged) -> list[Inputs]:
     A tensor inside a loop or branch cannot be fetched, so each stage leaves its inputs in
     variables. In a loop, those are the last turn's.
     """
-    model, slots = staged.model(), staged.slots
-    if not slots:
-        return []
+    firsts: dict[object, Slot] = {}
+    # On the CPU a wrong guess costs only speed, so one of many like loops stands for the rest.
+    shares = not bench.options.settings.lowers
+    stand_ins = [
+        firsts.setdefault(_place(slot) if shares and slot.part.looped else slot, slot)
+        for slot in staged.slots
+    ]
+    slots = list(firsts.values())
+    captured = dict(zip(slots, _capture(bench, staged, slots) if slots else [], strict=True))
+    for slot, stand_in in zip(staged.slots, stand_ins, strict=True):
+        slot.sightings = stand_in.sightings
+    return [captured[stand_in] for stand_in in stand_ins]
+
+
+def _place(slot: Slot) -> object:
+    return slot.signatures[0], fingerprint(slot.plain), fingerprint(slot.part.graph)
+
+
+def _capture(bench: Bench, staged: Staged, slots: Sequence[Slot]) -> list[Inputs]:
+    model = staged.model()
     names = dict.fromkeys(slot.signatures[0] for slot in slots)
     with _recording(slots):
         graphs = {name: model.signatures[name].graph.copy() for name in names}

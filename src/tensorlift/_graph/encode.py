@@ -189,7 +189,7 @@ class Encoder:
         signature.is_stateful = any(map(is_stateful, inner))
         if caller.compiled:
             function.attr[ops.COMPILED].b = function.attr[ops.NOT_INLINED].b = True
-        digest = hashlib.sha256(function.SerializeToString(deterministic=True)).digest()
+        digest = _digest(function)
         if digest not in self._function_digests:
             signature.name = self._function_names.take(re.sub(r"\W", "_", body.name, flags=re.A))
             self._function_digests[digest] = signature.name
@@ -206,6 +206,24 @@ class Encoder:
                 for proto in self._library[name].node_def:
                     names.append(proto.op)
                     names += [n for a in proto.attr.values() for n in attrs.function_names(a)]
+
+
+def _digest(function: Any) -> bytes:
+    """Equal for functions that compute the same. Names count only where state may hang on them."""
+    plain = FunctionDef()
+    plain.CopyFrom(function)
+    if not (function.signature.is_stateful or function.control_ret):
+        numbers = {node.name: f"#{index}" for index, node in enumerate(plain.node_def)}
+
+        def numbered(text: str) -> str:
+            name = text.lstrip("^").partition(":")[0]
+            return text.replace(name, numbers.get(name, name), 1)
+
+        for node in plain.node_def:
+            node.name, node.input[:] = numbers[node.name], list(map(numbered, node.input))
+        for output, source in function.ret.items():
+            plain.ret[output] = numbered(source)
+    return hashlib.sha256(plain.SerializeToString(deterministic=True)).digest()
 
 
 def _edges(node: Node, names: Mapping[Node, str], extra: Iterable[str]) -> list[str]:

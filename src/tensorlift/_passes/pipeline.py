@@ -31,6 +31,7 @@ from tensorlift._passes import (
     pin_ranks,
     prune,
     resolve_lists,
+    share_loops,
     subsample_early,
     uncompile,
     unfuse_groups,
@@ -63,6 +64,7 @@ _REWRITES: dict[str, Pass] = {
     "merge_gathers": merge_gathers.run,
     "subsample_early": subsample_early.run,
     "unfuse_groups": unfuse_groups.run,
+    "share_loops": share_loops.run,
 }
 # These pay on some machines and shapes, so the tuner decides for each stage. Work is hoisted
 # while there still is a loop to hoist it from.
