@@ -17,18 +17,21 @@ from tensorlift._records.report import (
     Report,
     SignatureCheck,
     SignatureReport,
+    StageChoice,
     Verification,
 )
 from tensorlift._report.text import count, plain, some, table, tensor
 
-_Signature = TypeVar("_Signature", SignaturePlan, SignatureReport, SignatureCheck)
+_Signature = TypeVar("_Signature", SignaturePlan, SignatureReport, SignatureCheck, StageChoice)
+_BODIES = 6
 _DECIDED = {"timing": "by timing", "rules": "by fixed rules", "recipe": "by the recipe"}
 
 
 def show_plan(plan: Plan) -> Iterator[RenderableType]:
     for names, signature in _alike(plan.signatures):
         # The inside of a host loop or branch is listed, indented, if it has a device stage.
-        opened = {stage.inside for stage in signature.stages if stage.placement == "device"}
+        holders = (stage.inside for stage in signature.stages if stage.placement == "device")
+        opened = list(dict.fromkeys(filter(None, holders)))
         share = f"{signature.device_flops_share:.1%} of FLOPs in device stages"
         yield plain(f"Stages of {names} at batch {plan.batch_size}: {share}", "bold")
         yield table(
@@ -42,9 +45,11 @@ def show_plan(plan: Plan) -> Iterator[RenderableType]:
                     some(map(tensor, stage.outputs), 3, "\n"),
                 )
                 for stage in signature.stages
-                if not stage.inside or stage.inside in opened
+                if not stage.inside or stage.inside in opened[:_BODIES]
             ),
         )
+        if opened[_BODIES:]:
+            yield plain(f"{len(opened) - _BODIES} more loops and branches hold device stages.")
         reasons: defaultdict[str, Counter[str]] = defaultdict(Counter)
         for op in (op for stage in signature.stages for op in stage.ops):
             if op.reason:
@@ -149,9 +154,9 @@ def _signature(names: str, signature: SignatureReport) -> Iterator[RenderableTyp
         yield plain(f"Converted {names}", "bold")
     else:
         yield plain(f"Left {names} as it was: {signature.reason}", "bold yellow")
-    for stage in signature.stages:
+    for stages, stage in _alike(signature.stages):
         options = ", ".join(stage.options) or "no option"
-        yield plain(f"  {stage.name}: {options}, {_DECIDED[stage.decided_by]}")
+        yield plain(f"  {stages}: {options}, {_DECIDED[stage.decided_by]}")
         for candidate in stage.candidates:
             yield plain(f"    tried {candidate.options[-1]}: {_result(candidate)}", "dim")
     for lap in signature.timings:
@@ -178,8 +183,8 @@ def _notes(notes: Iterable[str]) -> Iterator[Text]:
 
 
 def _alike(signatures: Iterable[_Signature]) -> list[tuple[str, _Signature]]:
-    """Signatures that differ only in name are shown once."""
+    """Signatures, or stages, that differ only in name are shown once."""
     groups: dict[_Signature, list[str]] = {}
     for signature in signatures:
         groups.setdefault(dataclasses.replace(signature, name=""), []).append(signature.name)
-    return [(", ".join(names), signature) for signature, names in groups.items()]
+    return [(some(names, 8), signature) for signature, names in groups.items()]
