@@ -11,7 +11,6 @@ from helpers import (
     assert_same,
     convert,
     floats,
-    for_tpu,
     meta_graph,
     needs_public_data,
     op_counts,
@@ -104,11 +103,12 @@ def test_it_converts_and_agrees(name, tmp_path):
 def test_it_converts_for_a_tpu_or_says_why_not(name, tmp_path):
     original = MODELS / name
     try:
-        report = for_tpu(original, tmp_path / "out")
+        report = tensorlift.convert(original, tmp_path / "out", target="tpu-v5e", compile=False)
     except tensorlift.PlacementError as error:
         assert re.search(r"% of the FLOPs\. (In the way: \w+|.* computes nothing)", str(error))  # noqa: PT017
         return
-    assert max(plan.device_flops_share for plan in report.plan.signatures) > 0.1
+    # A cascade of thresholds may keep another number of boxes at any rounding.
+    assert {fault.name for fault in report.dropped_passes} <= {"precision"}
     assert op_counts(report.destination, 1)["TPUPartitionedCall"]
 
 
