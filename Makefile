@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 UV := uv==0.13.15
-EXTRAS := cpu jax tpu-compiler openvino ray s3 gcs hdfs
+EXTRAS := cpu jax tpu-compiler openvino ray s3 gcs hdfs loadgen
 
 .PHONY: install demo test lint benchmark pins
 
@@ -35,4 +35,4 @@ benchmark: install
 
 pins:
 	$(BIN)/uv pip compile --quiet pyproject.toml --universal --python-version 3.11 --no-header --no-annotate \
-		$(addprefix --extra ,$(EXTRAS)) --group dev --group demo -o requirements.txt
+		$(addprefix --extra ,$(EXTRAS)) --group dev --group demo --group peers -o requirements.txt
