@@ -1,10 +1,11 @@
 """Convert the detectors that `model_garden_export.py` wrote, and time them against the originals.
 
-Usage: model_garden.py FOLDER [NAME ...]. It takes most of an hour, on an idle machine.
+It takes about half an hour, on an idle machine.
 """
 
+import argparse
+import itertools
 import statistics
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -47,23 +48,33 @@ def on_a_tpu(original, output, photo):
         "convert", original, output, "--samples", photo, "--target", "tpu-v5e"
     )
     ops = [op for stage in report["plan"]["signatures"][0]["stages"] for op in stage["ops"]]
-    convolutions = [op["reason"] is None for op in ops if "Conv" in op["op"]]
-    share = f"{sum(convolutions)} of {len(convolutions)} convolutions on the device"
-    return f"{converting:.0f} s | {share}"
+    convolutions = [op for op in ops if "Conv" in op["op"]]
+    on_device = sum(op["flops"] for op in convolutions if op["reason"] is None)
+    share = on_device / sum(op["flops"] for op in convolutions)
+    return f"{converting:.0f} s | {share:.1%} of the convolution FLOPs on the device"
 
 
-def main(folder, *names):
+TARGETS = {
+    "cpu": on_the_cpu,
+    "xla": lambda *paths: on_the_cpu(*paths, "--xla"),
+    "v5e": on_a_tpu,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--models", nargs="+", choices=NAMES, default=NAMES)
+    parser.add_argument("--targets", nargs="+", choices=TARGETS, default=["cpu", "v5e"])
+    arguments = parser.parse_args()
     print("| Model | For | Converting | Result |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         photo = Path(scratch, "astronaut.jpg")
         photo.write_bytes(tf.io.encode_jpeg(data.astronaut()).numpy())
-        for name in names or NAMES:
-            original, output = Path(folder, name), Path(scratch, name)
-            print(f"| {name} | CPU | {on_the_cpu(original, output / 'cpu', photo)} |", flush=True)
-            compiled = on_the_cpu(original, output / "xla", photo, "--xla")
-            print(f"| {name} | CPU, `--xla` | {compiled} |", flush=True)
-            print(f"| {name} | v5e | {on_a_tpu(original, output / 'tpu', photo)} |", flush=True)
+        for target, name in itertools.product(arguments.targets, arguments.models):
+            result = TARGETS[target](arguments.folder / name, Path(scratch, name, target), photo)
+            print(f"| {name} | {target} | {result} |", flush=True)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

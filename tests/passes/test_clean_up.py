@@ -137,3 +137,26 @@ def test_an_input_with_a_default_may_still_be_left_out(tmp_path, rewrite_model):
 def test_a_scalar_may_still_come_as_a_vector_of_one(rewrite):
     ops = rewrite(lambda n: tf.range(n), [spec(dtype=tf.int32)], [{"n": 3}, {"n": [3]}])
     assert ops["EnsureShape"] == 0
+
+
+def test_a_choice_between_a_tensor_and_one_number_needs_no_second_tensor(rewrite):
+    def model(x):
+        rows = x[:, :1] > 0
+        kept = tf.where(rows, tf.ones_like(x), x[:1, :1])  # Here it gives the result its shape.
+        return tf.where(rows, -tf.ones_like(x), x) + tf.reduce_sum(kept)
+
+    ops = rewrite(model, [spec(None, None)], [*X, {"x": floats(5, 1)}, {"x": floats(0, 3)}])
+    assert (ops["Neg"], ops["SelectV2"], ops["OnesLike"] + ops["Fill"]) == (0, 2, 1)
+
+
+def test_columns_of_booleans_are_reduced_as_floats(rewrite):
+    def model(x):
+        return {
+            "all": tf.reduce_all(x > -1, 0),
+            "any": tf.reduce_any(x > 1, 0, keepdims=True),
+            "rows": tf.reduce_any(x > 1, -1),
+        }
+
+    requests = [{"x": floats(3, 40)}, {"x": floats(0, 4)}, {"x": np.full((2, 2), np.nan)}]
+    ops = rewrite(model, [spec(None, None)], requests, options=["reduce_as_floats"])
+    assert (ops["All"], ops["Any"], ops["Min"], ops["Max"]) == (0, 1, 1, 1)

@@ -2,7 +2,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import all_nodes, assert_behave_alike, convert, export, floats, spec
+from helpers import Served, all_nodes, assert_behave_alike, convert, export, floats, spec, v1
 
 HOIST, UNROLL = "hoist_from_loops", "unroll_loops"
 
@@ -94,3 +94,33 @@ def test_many_like_loops_share_one_function(tmp_path):
     assert len({node.attr["body"].func.name for node in loops}) == 1
     assert not any("_lower_using_switch_merge" in node.attr for node in loops)
     assert assert_behave_alike(model, output, [{"x": floats(3, 8)}])
+
+
+def test_a_costly_turn_is_not_repeated_on_the_same_bits(tmp_path):
+    def serve(x):
+        def turn(i, state):
+            row = tf.ensure_shape(tf.gather(x, i), [512])  # The request steers this, on the host.
+            pairs = tf.atan2(row[:, None], -tf.abs(state)[None])
+            for _ in range(8):
+                pairs = tf.sin(pairs / 2) + pairs
+            return i + 1, tf.round(tf.reduce_max(pairs, 0))
+
+        return tf.while_loop(lambda i, _: i < tf.cast(x[0, 0], tf.int32), turn, [0, x[0]])[1]
+
+    model = export(tmp_path / "m", serve, spec(None, 512))
+    report = convert(model)
+    assert "reuse_turns" in report.passes
+    padded = np.concatenate([floats(2, 512), np.zeros((4, 512), np.float32)])
+    signed = np.concatenate([padded, -padded[-1:]])  # Equal to the row before, but not in bits.
+    requests = [{"x": x.copy()} for x in (padded, signed, padded, padded)]
+    for request, turns in zip(requests, (6, 7, 0, 9), strict=True):
+        request["x"][0, 0] = turns
+    assert assert_behave_alike(model, report.destination, requests) == 3
+
+    served, trace = Served(report.destination), v1.RunMetadata()
+    signature = served.signatures["serving_default"]
+    feeds = {signature.inputs["x"].name: requests[0]["x"]}
+    options = v1.RunOptions(trace_level=v1.RunOptions.SOFTWARE_TRACE)
+    served.session.run(signature.outputs["output_0"].name, feeds, options, trace)
+    ran = [node for device in trace.step_stats.dev_stats for node in device.node_stats]
+    assert 3 <= sum("Atan2" in node.node_name and bool(node.output) for node in ran) < 6

@@ -26,6 +26,7 @@ from tensorlift._graph.model import Model
 from tensorlift._graph.session import RunError, Session, load
 from tensorlift._graph.tensorflow import tf
 from tensorlift._graph.write import write_model
+from tensorlift._lowering.repeats import REUSE_TURNS
 from tensorlift._lowering.settings import PASSES, PRECISION
 from tensorlift._passes.pipeline import OPTIONS, SIMPLIFYING, PassError
 from tensorlift._records.report import (
@@ -130,7 +131,8 @@ class Conversion:
         self._options.say("Verifying the simplified model")
         if faulty := bool(self._problem(self._stage, ())):
             self._options.say("Looking for the pass that changes the answers")
-            self.dropped += find_faults([*SIMPLIFYING, STAGES], partial(self._problem, self._stage))
+            suspects = [*SIMPLIFYING, REUSE_TURNS, STAGES]
+            self.dropped += find_faults(suspects, partial(self._problem, self._stage))
         self._staged = kept
         return faulty
 

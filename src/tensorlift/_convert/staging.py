@@ -16,6 +16,7 @@ from tensorlift._lowering import buckets
 from tensorlift._lowering.guard import Guard, guarded, needed_inputs
 from tensorlift._lowering.lower import Case, Lowered, Stage, lower
 from tensorlift._lowering.pixels import pixels_of
+from tensorlift._lowering.repeats import REUSE_TURNS, reuse_turns
 from tensorlift._lowering.settings import Settings
 from tensorlift._lowering.sightings import Sighting
 from tensorlift._lowering.variables import Variables
@@ -132,9 +133,9 @@ class Staged:
                 )
                 self.simplified_by |= dict.fromkeys(applied)
                 self._graphs |= dict.fromkeys(names, simplified)
-                self._cut(names, STAGES not in skip)
+                self._cut(names, skip)
 
-    def _cut(self, names: Sequence[str], outlined: bool) -> None:
+    def _cut(self, names: Sequence[str], skip: Collection[str]) -> None:
         options, graph, name = self._options, self._graphs[names[0]], names[0]
         if name in self._decisions.padding:
             padded = sequences(self.signature(name), options)
@@ -142,7 +143,6 @@ class Staged:
             self.padding[name] = buckets.pad(graph, padded, lengths, options.pad_values, how)
         rules = Rules(
             accelerator=options.settings.accelerator,
-            compiles=options.settings.compiled,
             checks=options.settings.checks,
             doubles=not options.settings.chip,
             keep_on_host=options.keep_on_host,
@@ -153,7 +153,10 @@ class Staged:
         parts = plan_graph(graph, self.input_shapes(name, size, length), size, rules)
         self.parts[name] = parts
         self.plans |= {name: describe(name, parts) for name in names}
-        calls = outline(parts) if outlined else {}
+        calls = {} if STAGES in skip else outline(parts)
+        reuses = not options.settings.lowers and REUSE_TURNS not in skip
+        if reuses and reuse_turns(graph, parts, calls):
+            self.simplified_by[REUSE_TURNS] = None
         for part in (part for part in parts if part.stage.name in calls):
             call, choice = calls[part.stage.name], StageChoice(part.stage.name, (), (), "rules")
             self.slots.append(Slot(names, part, call, call.bodies[0], choice))

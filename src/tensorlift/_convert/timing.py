@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 _BURST = 0.01  # Seconds. Long enough for a call's weights to be back in the cache.
 _MIN_ROUNDS, _MAX_ROUNDS = 5, 60
+_SLOW, _SLOW_ROUNDS = 10.0, 3  # Calls that take seconds time steadily, and fewer rounds will do.
 # Two loads of one model time within about this much of each other.
 _GAIN, _LOSS = 1.02, 0.97
 
@@ -37,9 +38,10 @@ def race(calls: Sequence[Callable[[], object]], budget: float = 1.0) -> list[Lap
         call()  # The first one optimises the graph and compiles.
     times: list[list[float]] = [[] for _ in calls]
     order = list(range(len(calls)))
-    deadline = time.perf_counter() + budget
+    start = time.perf_counter()
     for round_ in range(_MAX_ROUNDS):
-        if round_ >= _MIN_ROUNDS and time.perf_counter() > deadline:
+        spent = time.perf_counter() - start
+        if spent > budget and round_ >= (_SLOW_ROUNDS if spent > _SLOW else _MIN_ROUNDS):
             break
         for index in order:
             times[index].append(_burst(calls[index]))

@@ -18,6 +18,7 @@ from tensorlift._passes import (
     flatten_dense,
     fold_batch_norm,
     fold_constants,
+    fold_fills,
     fold_padding,
     fold_shapes,
     fold_switches,
@@ -30,6 +31,7 @@ from tensorlift._passes import (
     merge_repeats,
     pin_ranks,
     prune,
+    reduce_as_floats,
     resolve_lists,
     share_loops,
     subsample_early,
@@ -64,6 +66,7 @@ _REWRITES: dict[str, Pass] = {
     "merge_gathers": merge_gathers.run,
     "subsample_early": subsample_early.run,
     "unfuse_groups": unfuse_groups.run,
+    "fold_fills": fold_fills.run,
     "share_loops": share_loops.run,
 }
 # These pay on some machines and shapes, so the tuner decides for each stage. Work is hoisted
@@ -74,6 +77,7 @@ OPTIONS: dict[str, Pass] = {
     "fold_padding": fold_padding.run,
     "merge_matmuls": merge_matmuls.run,
     "weights_first": weights_first.run,
+    "reduce_as_floats": reduce_as_floats.run,
 }
 SIMPLIFYING = (*_CLEAN_UP, "freeze", "adopt_compiled", "pin_ranks", *_REWRITES)
 _MAX_ROUNDS = 12

@@ -48,7 +48,7 @@ class Costs:
         if turns == 1 and guessed != list(input_shapes):  # So that one guess holds throughout.
             given = dict(zip(graph.parameters, guessed, strict=True))
             self._sized = shapes.infer(graph.nodes(), given, believe=True) or self.shapes
-        self._batch_size, self._turns = batch_size, turns
+        self._batch_size, self.turns = batch_size, turns
         self.bodies: dict[Node, list[Costs]] = {}
         self.flops: dict[Node, int] = {}
         self.heavy: set[Node] = set()
@@ -64,11 +64,11 @@ class Costs:
         self.total: int = sum(self.flops.values())
 
     def bytes(self, tensor: Tensor) -> int:
-        return self._turns * self._elements(tensor) * types.to_numpy(tensor.dtype).itemsize
+        return self.turns * self._elements(tensor) * types.to_numpy(tensor.dtype).itemsize
 
     def _inside(self, node: Node, body: Graph) -> Costs:
         given = [self.shapes.get(tensor) for tensor in node.arguments]
-        turns = self._turns
+        turns = self.turns
         if node.op == ops.WHILE:  # A variable's first shape need not be its shape later.
             given = [self.shapes.get(tensor) for tensor in node.outputs]
             turns *= self._turns_of(node)

@@ -18,7 +18,7 @@ from tensorlift._planner.support import Support, is_leaf, judge, turn_by_turn
 from tensorlift._records.plan import Op, SignaturePlan, Stage, TensorSpec
 
 _MIN_SHARE = 0.005  # Of the signature's FLOPs, in each device stage.
-_WORTH_COMPILING = 10**7  # FLOPs. A stage may be one of hundreds alike, each with a small share.
+_WORTH_ANYWAY = 10**7  # FLOPs. A stage may be one of hundreds alike, each with a small share.
 _SMALL_TRANSFER = 16 << 10  # Bytes that cross faster than the host would run one more op.
 
 
@@ -31,6 +31,7 @@ class Part:
         varying: The positions of the inputs whose values can differ at one shape.
         product_flops: The FLOPs of its convolutions and matrix products.
         looped: Whether it is inside a host loop.
+        turns: How often it is guessed to run. Its FLOPs and `input_bytes` are for all turns.
     """
 
     stage: Stage
@@ -41,6 +42,8 @@ class Part:
     varying: frozenset[int]
     product_flops: int
     looped: bool
+    turns: int
+    input_bytes: int
 
 
 def plan_graph(
@@ -48,7 +51,7 @@ def plan_graph(
 ) -> list[Part]:
     costs = Costs(graph, input_shapes, batch_size)
     share = round(_MIN_SHARE * costs.total)
-    worth = Worth(max(MIN_FLOPS, min(share, _WORTH_COMPILING) if rules.compiles else share))
+    worth = Worth(max(MIN_FLOPS, min(share, _WORTH_ANYWAY)))
     if rules.accelerator:  # The guesses for a loop without products can dwarf all else.
         products = sum(costs.flops[node] for node in costs.heavy)
         share = round(_MIN_SHARE * (products or costs.total))
@@ -90,23 +93,35 @@ class _Planner:
                 for node in nodes
                 if node in cutter.reasons and node.bodies and not node.compiled
             ]
-            whole = set(nodes).difference(opened)
+            flops = {node: costs.flops[node] for node in nodes} | dict.fromkeys(opened, 0)
             inputs, outputs = _edge(nodes, cutter.users)
             on_host = nodes[0] in cutter.reasons
             stage = Stage(
                 name=f"{'host' if on_host else 'device'}_{self._count}",
                 placement="host" if on_host else "device",
                 inside=inside,
-                flops=sum(costs.flops[node] for node in whole),
+                flops=sum(flops.values()),
                 inputs=tuple(_spec(tensor, costs) for tensor in inputs),
                 outputs=tuple(_spec(tensor, costs) for tensor in outputs),
-                ops=tuple(Op(node.name, node.op, cutter.reasons.get(node)) for node in nodes),
+                ops=tuple(Op(n.name, n.op, cutter.reasons.get(n), flops[n]) for n in nodes),
             )
             self._count += 1
             varying = frozenset(i for i, tensor in enumerate(inputs) if tensor in support.varying)
-            products = sum(costs.flops[node] for node in whole & costs.heavy)
+            products = sum(flops[node] for node in costs.heavy.intersection(nodes))
             repeated = looped or nodes[0] in framed
-            yield Part(stage, graph, nodes, inputs, outputs, varying, products, repeated)
+            taken = sum(map(costs.bytes, inputs))
+            yield Part(
+                stage,
+                graph,
+                nodes,
+                inputs,
+                outputs,
+                varying,
+                products,
+                repeated,
+                costs.turns,
+                taken,
+            )
             for node in opened:
                 loops = node.op == ops.WHILE
                 verdicts = turn_by_turn(node, support) if loops else support.bodies[node]

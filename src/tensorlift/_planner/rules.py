@@ -18,7 +18,6 @@ class Rules:
 
     Attributes:
         accelerator: The user wants the work off the CPU, so a small product is worth a stage.
-        compiles: Whether stages may be compiled.
         checks: Whether a stage can find out on the device that TensorFlow would have refused.
         doubles: Whether the device has IEEE float64.
         refused: For nodes that must stay on the host, by name, why.
@@ -26,7 +25,6 @@ class Rules:
     """
 
     accelerator: bool = False
-    compiles: bool = False
     checks: bool = False
     doubles: bool = True
     keep_on_host: Sequence[str] = ()

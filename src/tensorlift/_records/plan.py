@@ -25,11 +25,12 @@ class TensorSpec(Record):
 
 @dataclass(frozen=True)
 class Op(Record):
-    """A node of a stage, and on the host the reason why it is there."""
+    """A node of a stage, its estimated FLOPs, and on the host the reason why it is there."""
 
     name: str
     op: str
     reason: str | None
+    flops: int
 
 
 @dataclass(frozen=True)
