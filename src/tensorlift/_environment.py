@@ -1,4 +1,4 @@
-"""Process settings that must be in place before TensorFlow is imported."""
+"""Process settings that must be in place before TensorFlow, JAX or OpenVINO is imported."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 from tensorlift._errors import InputError
 
@@ -23,17 +25,69 @@ OFFLINE = {
     "TPU_LOG_DIR": "disabled",
     "NO_GCE_CHECK": "true",
 }
+_ALSO_ON_A_TPU = ("ENABLE_RUNTIME_UPTIME_TELEMETRY",)
+_GOOGLE, _TPU_DEVICES = 0x1AE0, {0x27, 0x5E, 0x62, 0x63, 0x6F, 0x76}  # PCI ids.
 _OWN_THREAD_POOLS = "TF_OVERRIDE_GLOBAL_THREADPOOL"
+
+
+def keep_offline() -> None:
+    """Stop JAX and libtpu from calling out, without hiding an accelerator that is here."""
+    settings = dict(OFFLINE)
+    if has_tpu():  # Its driver must learn the real slice, and not these stand-ins.
+        settings = {name: OFFLINE[name] for name in _ALSO_ON_A_TPU}
+    elif is_installed("jax_plugins"):  # As for a GPU.
+        del settings["JAX_PLATFORMS"]
+    for name, value in settings.items():
+        os.environ.setdefault(name, value)
+
+
+def has_tpu(bus: Path = Path("/sys/bus/pci/devices")) -> bool:
+    for device in bus.glob("*"):
+        with contextlib.suppress(OSError, ValueError):
+            if int((device / "vendor").read_text(), 16) == _GOOGLE:
+                if int((device / "device").read_text(), 16) in _TPU_DEVICES:
+                    return True
+    return False
+
+
+def is_installed(package: str) -> bool:
+    return importlib.util.find_spec(package) is not None
+
+
+def require(package: str, extra: str, purpose: str) -> None:
+    if not is_installed(package):
+        raise InputError(
+            f"{purpose} needs {package}. Install it: pip install 'tensorlift[{extra}]'"
+        )
+
+
+def import_openvino() -> Any:
+    if "openvino" not in sys.modules:  # Importing it sends telemetry.
+        os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+    return importlib.import_module("openvino")
+
+
+def import_jax() -> Any:
+    if "jax" not in sys.modules:
+        keep_offline()
+    return importlib.import_module("jax")
+
+
+def cache_folder(name: str) -> Path:
+    import platformdirs
+
+    return Path(
+        os.environ.get("TENSORLIFT_CACHE") or platformdirs.user_cache_dir("tensorlift"), name
+    )
 
 
 def import_tensorflow() -> None:
     """Import TensorFlow with no network probe and no start-up noise, unless it is loaded."""
     if "tensorflow" in sys.modules:
         return
-    if importlib.util.find_spec("tensorflow") is None:
+    if not is_installed("tensorflow"):
         raise InputError("This needs TensorFlow. Install it: pip install 'tensorlift[cpu]'")
-    for name, value in OFFLINE.items():
-        os.environ.setdefault(name, value)
+    keep_offline()
     # Verification sends requests that are meant to fail, and TensorFlow logs each failure.
     quiet = os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") != "0"
     with _held_stderr() if quiet else contextlib.nullcontext():

@@ -173,7 +173,7 @@ def test_a_tfrecord_of_examples(tmp_path, compress):
         ("words.txt", b"hello", "x takes float32, not text"),
         ("width.json", b'{"instances": [[1, 2]]}', "refuses all of the samples"),
         ("ragged.json", b'{"inputs": [[1, 2], [3]]}', "differ in length"),
-        ("cut.npz", b"PK\x03\x04abc", "Cannot read the samples"),
+        ("cut.npz", b"PK\x03\x04abc", "Cannot read .*cut.npz"),
         ("cut.tfrecord", warmup.encode([("s", {"x": floats(9)})])[:-9], "truncated"),
         ("latin.txt", "é!".encode("latin-1"), "not UTF-8"),
     ],

@@ -1,4 +1,4 @@
-"""Run one node on arrays."""
+"""Run one node, or a few, on arrays."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorlift._graph import types
 from tensorlift._graph.attrs import Opaque
-from tensorlift._graph.ir import Node
+from tensorlift._graph.ir import Graph, Node
 from tensorlift._graph.tensorflow import run_op, tf
 from tensorlift._graph.types import Array
 
@@ -32,3 +32,15 @@ def evaluate(node: Node, arrays: Sequence[Array]) -> list[Array] | None:
         return None
     pairs = zip(results, node.dtypes, strict=True)
     return [np.asarray(result, types.to_numpy(dtype)) for result, dtype in pairs]
+
+
+def evaluate_graph(graph: Graph, arrays: Sequence[Array]) -> list[Array]:
+    """The outputs of a few plain ops that cannot fail."""
+    known = dict(zip(graph.parameters, arrays, strict=True))
+    for node in graph.nodes():
+        if node.value:
+            known[node[0]] = node.value.array()
+        elif node.dtypes and node[0] not in known:
+            results = evaluate(node, [known[tensor] for tensor in node.inputs])
+            known |= zip(node.outputs, results or (), strict=True)
+    return [known[tensor] for tensor in graph.outputs]

@@ -40,3 +40,27 @@ def contexts(order: Sequence[Node]) -> dict[Node, Context]:
             context = frozenset({node})
         found[node] = context
     return found
+
+
+def not_always_run(order: Sequence[Node]) -> set[Node]:
+    """The nodes whose outputs cannot be fetched: in a loop, or on one side of a branch."""
+    sides: dict[Node, Context] = {}
+    for node in order:
+        taken = [
+            sides.get(source, frozenset()) | _side(source, port)
+            for source, port in node.inputs
+            if source.op not in ops.NEXT_ITERATION
+        ]
+        if node.op in ops.MERGE:
+            taken = [frozenset.intersection(*taken)]
+        sides[node] = frozenset().union(*taken, *(sides.get(c, ()) for c in node.controls))
+    looped = in_loops(order)
+    inner = (source for node in looped for source in node.sources() if node.op not in ops.ENTER)
+    # An Exit that no node of a loop uses is the outermost.
+    looped = {node for node in looped if node.op not in ops.EXIT} | looped.intersection(inner)
+    return looped | {node for node in order if sides[node] or node.op in ops.SWITCH}
+
+
+def _side(source: Node, port: int) -> Context:
+    branches = source.op in ops.SWITCH and source.inputs[1].node.op != "LoopCond"
+    return frozenset({(source.inputs[1], port)} if branches else ())

@@ -49,6 +49,8 @@ class ByRows:
         ports: The inputs that hold rows.
         row_shapes: The shape of one row of each. Where a row is several slices, they are stacked.
         core: Takes those, and gives the outputs that hold rows.
+        shares: How much of each output's first axis one row fills. None if it holds no rows.
+        sizes: Gives those other outputs, from the number of rows.
     """
 
     def __init__(
@@ -76,17 +78,17 @@ class ByRows:
         self.row_shapes = [s if s[0] > 1 else s[1:] for s in (one.shapes[p] for p in self.ports)]
         self._whole = self._of_rows(stage)
         self._proof = RowProof(self._whole, self.row_shapes)
-        self._shares = [self._proof.share(tensor) for tensor in self._whole.outputs]
+        self.shares = [self._proof.share(tensor) for tensor in self._whole.outputs]
         outputs = [
             self._stack(tensor, share)
-            for tensor, share in zip(self._whole.outputs, self._shares, strict=True)
+            for tensor, share in zip(self._whole.outputs, self.shares, strict=True)
             if share
         ]
         if not outputs:
             raise MixedRowsError("no output has a batch dimension")
         self.core = Graph(self._whole.inputs, outputs, name=stage.name).copy()
         self.core.input_shapes = [(None, *shape) for shape in self.row_shapes]
-        self._sizes = self._size_outputs()
+        self.sizes = self._size_outputs()
 
     def guard(self, rows: int) -> Guard:
         pair = [Sighting(size, None, guard) for size, guard in enumerate(self.guards, 1)]
@@ -101,9 +103,9 @@ class ByRows:
 
     def give(self, results: Sequence[Tensor]) -> list[Tensor]:
         """The stage's outputs, from the core's."""
-        sizes = iter(instantiate(self._sizes, [item_of(apply("Shape", results[0]), 0)])[0])
+        sizes = iter(instantiate(self.sizes, [item_of(apply("Shape", results[0]), 0)])[0])
         rest, outputs = iter(results), []
-        for tensor, share in zip(self._whole.outputs, self._shares, strict=True):
+        for tensor, share in zip(self._whole.outputs, self.shares, strict=True):
             outputs.append(next(rest if share else sizes))
             if share and share > 1:
                 outputs[-1] = reshape(outputs[-1], -1, *self._proof.sizes(tensor)[0][1:])
@@ -133,7 +135,7 @@ class ByRows:
 
     def _size_outputs(self) -> Graph:
         """The outputs without rows, as a function of the number of rows."""
-        outputs = [t for t, n in zip(self._whole.outputs, self._shares, strict=True) if not n]
+        outputs = [t for t, n in zip(self._whole.outputs, self.shares, strict=True) if not n]
         asked = [n[0] for n in self._whole.nodes() if n.op in ("Rank", "Shape", "Size")]
         behind = ancestors((t.node for t in outputs if t not in asked), cut={t: t for t in asked})
         if not set(behind).isdisjoint(self._whole.inputs):

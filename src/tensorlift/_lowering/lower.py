@@ -29,6 +29,7 @@ from tensorlift._lowering.program import Programs
 from tensorlift._lowering.rows import SIZES, MixedRowsError
 from tensorlift._lowering.settings import BATCHING, Settings
 from tensorlift._lowering.sightings import Sighting
+from tensorlift._lowering.specialise import specialise
 from tensorlift._lowering.variables import Variables
 
 _Adapter = Callable[[Sequence[Tensor]], list[Tensor]]
@@ -181,15 +182,8 @@ class _Lowering:
         body, guard = self._stage.body, sighting.guard.keeping(self._needed)
         if not self._is_new(guard):
             return
-        ports = [port for port in range(len(body.inputs)) if port not in guard.values]
-        inputs = dict(zip(ports, inputs_like(body.parameters[port] for port in ports), strict=True))
-        arguments = [
-            inputs.get(port) or constant(guard.array(port, tensor.dtype))
-            for port, tensor in enumerate(body.parameters)
-        ]
-        outputs, effects = instantiate(body, arguments)
-        core = Graph([tensor.node for tensor in inputs.values()], outputs, effects, body.name)
-        core.input_shapes = shapes = [guard.shapes[port] for port in ports]
+        core, ports = specialise(body, guard)
+        shapes = [guard.shapes[port] for port in ports]
         crossing = self._programs.for_shapes(self._tidy(core), ports, shapes, ())
         route = _Route(crossing, [guard], lambda tensors: [tensors[port] for port in ports])
         self._add_case(

@@ -30,10 +30,10 @@ from tensorlift._graph.ir import (
     reshape,
 )
 from tensorlift._passes._linear import concat
+from tensorlift._planner.cut import COSTLY_TURN
 from tensorlift._planner.plan import Part
 
 REUSE_TURNS = "reuse_turns"
-_MIN_FLOPS = 2_000_000  # In one turn. The comparison is some ten small ops.
 _MIN_FLOPS_A_BYTE = 100
 
 
@@ -58,7 +58,7 @@ def _is_costly(part: Part) -> bool:
         bool(part.inputs)
         and comparable
         and all(tensor.dtype in types.NUMBERS for tensor in part.outputs)
-        and flops >= max(_MIN_FLOPS * part.turns, _MIN_FLOPS_A_BYTE * part.input_bytes)
+        and flops >= max(COSTLY_TURN * part.turns, _MIN_FLOPS_A_BYTE * part.input_bytes)
     )
 
 

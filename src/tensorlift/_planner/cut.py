@@ -23,6 +23,9 @@ TOO_SMALL = "it would be in a stage too small to pay for its call"
 FEWER_BYTES = "fewer bytes cross between host and device with it here"
 HOST_LIST = "it shares a tensor list with the host, and lists cannot cross"
 DEFAULT = "it is the default value of an input"
+REPEATS = "without it, the stage can be skipped in a turn that repeats its inputs"
+COSTLY_TURN = 2_000_000  # FLOPs outside products, for which comparing inputs is next to free.
+_COSTLY, _LIGHT = 0.25, 0.05  # Shares of a stage's costliest op, and of all its FLOPs.
 MIN_FLOPS = 4096  # Less than this does not pay for a call on the CPU.
 _ROUNDS = 4
 
@@ -35,11 +38,13 @@ class Worth:
         flops: The least work in a device stage.
         product: Whether a stage must hold a convolution or a matrix product.
         bytes: The least saving for which ops at a stage's edge go to the host.
+        repeats: Whether a stage in a loop may be skipped when its inputs repeat.
     """
 
     flops: int
     product: bool = False
     bytes: int = 1
+    repeats: bool = False
 
 
 class Cutter:
@@ -73,6 +78,8 @@ class Cutter:
             for _ in range(_ROUNDS):
                 if not self._apply(step):
                     break
+        if worth.repeats and costs.turns > 1:
+            self._apply(self._shed_bystanders)
         while self._apply(self._dissolve):
             pass
 
@@ -170,6 +177,24 @@ class Cutter:
             for piece in heavy
         )
         return self._to_host([node for nodes in shed for node in nodes], FEWER_BYTES)
+
+    def _shed_bystanders(self, group: list[Node]) -> bool:
+        """Shed light ops on inputs that the costly ops do not take, such as the loop's counter."""
+        flops, inside = self._costs.flops, set(group)
+        total = sum(flops[node] for node in group)
+        most = max((flops[node] for node in group if not node.bodies), default=0)
+        if total < COSTLY_TURN * self._costs.turns or not self._anchors.isdisjoint(group):
+            return False
+        taken = {t: t for node in group for t in node.inputs if t.node not in inside}
+        costly = (node for node in group if flops[node] >= _COSTLY * most)
+        needed = {t for node in ancestors(costly, cut=taken) for t in node.inputs}
+        others = {t for t in taken.keys() - needed if not t.node.value}
+        shed = set[Node]()
+        for node in group:
+            if others.intersection(node.inputs) or shed.intersection(node.sources()):
+                shed.add(node)
+        light = sum(flops[node] for node in shed) <= _LIGHT * total
+        return light and self._to_host(shed, REPEATS)
 
     def _pays_alone(self, light: list[Node]) -> bool:
         """Without a product in it, a piece must do more arithmetic than it moves bytes."""

@@ -51,7 +51,7 @@ def plan_graph(
 ) -> list[Part]:
     costs = Costs(graph, input_shapes, batch_size)
     share = round(_MIN_SHARE * costs.total)
-    worth = Worth(max(MIN_FLOPS, min(share, _WORTH_ANYWAY)))
+    worth = Worth(max(MIN_FLOPS, min(share, _WORTH_ANYWAY)), repeats=True)
     if rules.accelerator:  # The guesses for a loop without products can dwarf all else.
         products = sum(costs.flops[node] for node in costs.heavy)
         share = round(_MIN_SHARE * (products or costs.total))

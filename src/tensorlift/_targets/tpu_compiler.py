@@ -16,10 +16,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import IO, Any
 
-import platformdirs
-
 from tensorlift import storage
-from tensorlift._environment import OFFLINE
+from tensorlift._environment import OFFLINE, cache_folder
 from tensorlift._errors import InputError
 from tensorlift._targets.tracing import RefusedError
 from tensorlift.tpu import Chip
@@ -75,10 +73,8 @@ class Compiler:
     def compile(self, module: str) -> Figures:
         """Raises RefusedError if the compiler does not take the module."""
         content = (_CACHE_VERSION, versions(), self._chip.topology, self._chip.megacore, module)
-        folder = os.environ.get("TENSORLIFT_CACHE") or platformdirs.user_cache_dir("tensorlift")
-        file = Path(
-            folder, "tpu-compiler", f"{hashlib.sha256(repr(content).encode()).hexdigest()}.json"
-        )
+        digest = hashlib.sha256(repr(content).encode()).hexdigest()
+        file = cache_folder("tpu-compiler") / f"{digest}.json"
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # Absent or damaged.
             return self._figures(json.loads(file.read_bytes()))
         answer = self._ask(module)

@@ -23,22 +23,42 @@ class MisfitError(Exception):
     """A sample is not one for this signature. The message says how."""
 
 
+class Fitter:
+    """Fits samples to one signature.
+
+    Attributes:
+        inputs: The signature's, in the order of its graph.
+        defaults: For those that a request may leave out.
+    """
+
+    def __init__(self, signature: Signature) -> None:
+        self.inputs = dict(zip(signature.feeds, signature.graph.inputs, strict=True))
+        self.defaults = _defaults(signature, self.inputs)
+
+    def request(self, sample: Sample) -> tuple[Request, bool]:
+        """The request, and whether it was given a batch dimension."""
+        inputs, given, batched = self.inputs, sample.value, False
+        if not isinstance(given, Mapping):
+            if len(inputs) != 1:
+                raise MisfitError(f"it names no input, and the inputs are {', '.join(inputs)}")
+            given = dict.fromkeys(inputs, given)
+        request = {key: value for key, value in self.defaults.items() if key not in given}
+        if {*given, *request} != inputs.keys():
+            raise MisfitError(f"it has {', '.join(given)}, and the inputs are {', '.join(inputs)}")
+        for key, node in ((key, node) for key, node in inputs.items() if key in given):
+            decode = sample.is_image and node.dtypes[0] != types.STRING
+            array = (
+                _pixels(given[key], node) if decode else as_array(given[key], key, node.dtypes[0])
+            )
+            request[key] = _with_batch(array, node.attrs["shape"], sample.is_row)
+            batched |= request[key].ndim > array.ndim
+        return request, batched
+
+
 def fit(sample: Sample, signature: Signature) -> list[Request]:
-    inputs = dict(zip(signature.feeds, signature.graph.inputs, strict=True))
-    given = sample.value
-    if not isinstance(given, Mapping):
-        if len(inputs) != 1:
-            raise MisfitError(f"it names no input, and the inputs are {', '.join(inputs)}")
-        given = dict.fromkeys(inputs, given)
-    defaults = {k: v for k, v in _defaults(signature, inputs).items() if k not in given}
-    if {*given, *defaults} != inputs.keys():
-        raise MisfitError(f"it has {', '.join(given)}, and the inputs are {', '.join(inputs)}")
-    request = dict(defaults)
-    for key, node in ((key, node) for key, node in inputs.items() if key in given):
-        decode = sample.is_image and node.dtypes[0] != types.STRING
-        array = _pixels(given[key], node) if decode else _array(given[key], key, node.dtypes[0])
-        request[key] = _with_batch(array, node.attrs["shape"], sample.is_row)
-    return _split(request, [inputs[key].attrs["shape"] for key in request])
+    fitter = Fitter(signature)
+    request, _ = fitter.request(sample)
+    return _split(request, [fitter.inputs[key].attrs["shape"] for key in request])
 
 
 def _defaults(signature: Signature, inputs: Mapping[str, Node]) -> dict[str, Array]:
@@ -54,9 +74,7 @@ def resized(requests: Sequence[Request], signature: Signature, batch_size: int) 
     shapes = dict(
         zip(signature.feeds, (n.attrs["shape"] for n in signature.graph.inputs), strict=True)
     )
-    batched = [
-        k for k, shape in shapes.items() if request[k].size and _has_batch(shape, request[k])
-    ]
+    batched = [k for k, shape in shapes.items() if request[k].size and has_batch(shape, request[k])]
     alike = [r for r in requests if all(r[k].shape[1:] == request[k].shape[1:] for k in batched)]
     for key in batched:
         rows = np.concatenate([np.atleast_1d(r[key]) for r in alike[: max(1, batch_size)]])
@@ -64,14 +82,14 @@ def resized(requests: Sequence[Request], signature: Signature, batch_size: int) 
     return request
 
 
-def _has_batch(declared: Shape, array: Array) -> bool:
+def has_batch(declared: Shape, array: Array) -> bool:
     if declared is None:
         return array.ndim > 0
     one_image = len(declared) == 3 and declared[1] is None and declared[2] in (1, 3, 4)
     return declared[:1] == (None,) and not one_image and array.ndim > 0
 
 
-def _array(value: Any, key: str, dtype: int) -> Array:
+def as_array(value: Any, key: str, dtype: int) -> Array:
     if dtype == types.STRING:
         items = np.array(value, object)
         if not all(isinstance(item, str | bytes) for item in items.flat):
@@ -132,7 +150,7 @@ def _split(request: Request, declared: Sequence[Shape]) -> list[Request]:
     if len(counts) != 1 or len(firsts) != 1:
         return [request]
     (count,), (fixed,) = counts, firsts
-    batched = all(_has_batch(s, a) for s, a in zip(declared, request.values(), strict=True))
+    batched = all(has_batch(s, a) for s, a in zip(declared, request.values(), strict=True))
     matrices = all(array.ndim > 1 or array.dtype == object for array in request.values())
     step = fixed or (_ROWS_AT_ONCE if batched and matrices else count)
     if count <= step or (fixed and count % fixed):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import codecs
 import gzip
 import io
 import itertools
@@ -11,7 +10,7 @@ import json
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, Any, cast
 
@@ -20,19 +19,21 @@ from google.protobuf.message import DecodeError
 
 from tensorlift import storage
 from tensorlift._convert import tfrecord, warmup
+from tensorlift._convert.requests import text
 from tensorlift._errors import InputError
 from tensorlift._graph.tensorflow import tf
 
 MAX_SAMPLES = 256
 MAX_BYTES = 2 << 30
+MAX_DOCUMENT = 256 << 20  # Characters. JSON Lines may be of any length.
+_BLOCK = 1 << 20
 _IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".gif", ".bmp", ".webp")
 _IMAGE_MAGIC = (b"\xff\xd8\xff", b"\x89PNG", b"GIF87a", b"GIF89a")
 _HIDDEN = re.compile(r"(^|/)(\.|__MACOSX)")
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
+_SHARD = re.compile(r"record|\.(jsonl|ndjson|npz)(\.gz)?$", re.IGNORECASE)
+_UNREADABLE = (
+    *(ValueError, TypeError, EOFError, RecursionError),
+    *(gzip.BadGzipFile, zipfile.BadZipFile, zlib.error),
 )
 
 
@@ -53,59 +54,70 @@ class Sample:
     is_image: bool = False
 
 
+@dataclass(frozen=True)
+class Broken:
+    """A record that cannot be read, or the rest of a file.
+
+    Attributes:
+        problem: What is wrong with it, as a sentence that names the place.
+    """
+
+    where: str
+    problem: str
+
+
+Item = Sample | Broken
+ArrayReader = Callable[[str, IO[bytes]], Iterable[Item]]
+
+
 def read_samples(path: str) -> tuple[list[Sample], bool]:
     """Up to `MAX_SAMPLES` samples, and whether there were more."""
     if not storage.exists(path):
         raise InputError(f"The samples {path} do not exist. Check the path.")
-    try:
-        samples = list(itertools.islice(_read(path), MAX_SAMPLES + 1))
-    except InputError:
-        raise
-    except (
-        ValueError,
-        TypeError,
-        EOFError,
-        RecursionError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
-        raise InputError(f"Cannot read the samples in {path}: {error}.") from error
+    files = files_in(path) if storage.is_dir(path) else [path]
+    samples = []
+    for item in itertools.islice((x for file in files for x in stream(file)), MAX_SAMPLES + 1):
+        if isinstance(item, Broken):
+            raise InputError(item.problem)
+        samples.append(item)
     if not samples:
         raise InputError(f"{path} holds no samples. Give one with some, or leave out --samples.")
     return samples[:MAX_SAMPLES], len(samples) > MAX_SAMPLES
 
 
-def _read(path: str) -> Iterator[Sample]:
-    if storage.is_dir(path):
-        yield from _folder(path)
-        return
-    with storage.open_file(path) as stored:
-        zipped = _peek(stored).startswith(b"\x1f\x8b\x08")
-        file = cast(IO[bytes], gzip.GzipFile(fileobj=stored)) if zipped else stored
-        start = _peek(file)
-        if tfrecord.is_tfrecord(start):
-            yield from _records(path, file)
-            return
-        data = file.read(MAX_BYTES + 1)
-    if len(data) > MAX_BYTES:
-        raise ValueError(f"it is over {MAX_BYTES >> 30} GiB, so give a part of it")
-    if start.startswith((b"PK\x03\x04", b"PK\x05\x06", b"\x93NUMPY")):
-        yield Sample(path, _arrays(data), is_row=False)
-    elif start.startswith(_IMAGE_MAGIC):
-        yield Sample(path, data, is_row=True, is_image=True)
-    else:
-        yield from _text(path, _decode(data))
+def files_in(folder: str) -> list[str]:
+    """Its images or, if it has none, its shards."""
+    shown = [name for name in storage.list_files(folder) if not _HIDDEN.search(name)]
+    names = list(filter(is_image, shown)) or [name for name in shown if _SHARD.search(name)]
+    return [storage.join(folder, name) for name in names]
 
 
-def _folder(path: str) -> Iterator[Sample]:
-    """Its images or, if it has none, its TFRecord shards."""
-    shown = [name for name in storage.list_files(path) if not _HIDDEN.search(name)]
-    images = [name for name in shown if name.lower().endswith(_IMAGE_SUFFIXES)]
-    for file in (storage.join(path, name) for name in images):
-        yield Sample(file, storage.read_bytes(file), is_row=True, is_image=True)
-    for name in () if images else shown:
-        if "record" in name.lower():
-            yield from _read(storage.join(path, name))
+def is_image(path: str) -> bool:
+    return path.lower().endswith(_IMAGE_SUFFIXES)
+
+
+def stream(path: str, arrays: ArrayReader | None = None) -> Iterator[Item]:
+    """The records of one file, as they are read. `arrays` reads NumPy's formats in its own way."""
+    try:
+        with storage.open_file(path) as stored:
+            zipped = _peek(stored).startswith(b"\x1f\x8b\x08")
+            file = cast(IO[bytes], gzip.GzipFile(fileobj=stored)) if zipped else stored
+            start = _peek(file)
+            if tfrecord.is_tfrecord(start):
+                yield from _records(path, file)
+            elif not start.startswith((b"PK\x03\x04", b"PK\x05\x06", b"\x93NUMPY")):
+                image = is_image(path) or start.startswith(_IMAGE_MAGIC)
+                yield from (
+                    [Sample(path, _whole(file), True, is_image=True)]
+                    if image
+                    else _text(path, file)
+                )
+            elif arrays:
+                yield from arrays(path, file)
+            else:
+                yield Sample(path, read_arrays(file), is_row=False)
+    except _UNREADABLE as error:
+        yield Broken(path, f"Cannot read {path}: {error}.")
 
 
 def _peek(file: IO[bytes]) -> bytes:
@@ -114,9 +126,16 @@ def _peek(file: IO[bytes]) -> bytes:
     return start
 
 
-def _arrays(data: bytes) -> Any:
+def _whole(file: IO[bytes]) -> bytes:
+    data = b"".join(itertools.islice(iter(lambda: file.read(_BLOCK), b""), MAX_BYTES // _BLOCK))
+    if file.read(1):
+        raise ValueError(f"it is over {MAX_BYTES >> 30} GiB, so give it in parts")
+    return data
+
+
+def read_arrays(file: IO[bytes]) -> Any:
     try:
-        loaded = np.load(io.BytesIO(data), allow_pickle=False)
+        loaded = np.load(io.BytesIO(_whole(file)), allow_pickle=False)
         if isinstance(loaded, np.ndarray):
             return loaded
         return loaded["arr_0"] if loaded.files == ["arr_0"] else dict(loaded)
@@ -146,63 +165,66 @@ def _is_example(record: bytes) -> bool:
         return False
 
 
-def _decode(data: bytes) -> str:
-    encoding = next((name for mark, name in _BOMS if data.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in data[:2]:  # UTF-16 with no mark.
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        raise ValueError(
-            "it is no .npz, image, or plain or gzip TFRecord, and as text it is not UTF-8. "
-            "Save it as one of those"
-        ) from error
-    if "\0" in text:
-        raise ValueError("it is no .npz, TFRecord, image or text, or it is truncated")
-    return text
-
-
-def _text(path: str, text: str) -> Iterator[Sample]:
-    numbered = enumerate(re.split(r"\r\n|\n|\r", text), 1)
-    lines = [(f"{path}, line {number}", line) for number, line in numbered if line.strip()]
+def _text(path: str, file: IO[bytes]) -> Iterator[Item]:
+    """Lines of text, lines of JSON, or one JSON document. The first lines decide."""
+    lines = text.lines(file)
+    first = list(itertools.islice(lines, 2))
     name = path.lower().removesuffix(".gz")
-    named_json = name.endswith((".json", ".jsonl", ".ndjson"))
-    if lines and (named_json or (text.lstrip()[0] in "{[" and not name.endswith(".txt"))):
-        try:
-            yield from _json(path, text, lines, by_line=name.endswith((".jsonl", ".ndjson")))
-            return
-        except InputError:
-            if named_json:
-                raise
-    yield from (Sample(where, line.encode(), is_row=True) for where, line in lines)
+    by_line = name.endswith((".jsonl", ".ndjson"))
+    is_json = by_line or name.endswith(".json")
+    if first and (is_json or (first[0][1].lstrip()[0] in "{[" and not name.endswith(".txt"))):
+        parsed = [_is_json(line) for _, line in first]
+        if parsed == [True, True]:
+            is_json = True
+        elif not by_line or first[0][1].strip() in ("{", "["):
+            try:
+                yield from _document(path, text.read(file, MAX_DOCUMENT))
+                return
+            except json.JSONDecodeError as error:
+                if is_json and not any(parsed):
+                    yield Broken(path, f"{path} is not valid JSON: {error}. Mend it.")
+                    return
+            first, lines = [], text.lines(file)
+    for number, line in itertools.chain(first, lines):
+        yield from _line(f"{path}, line {number}", line, is_json)
 
 
-def _json(path: str, text: str, lines: list[tuple[str, str]], by_line: bool) -> list[Sample]:
+def _is_json(line: str) -> bool:
     try:
-        whole = json.loads(text, object_hook=_bytes)
+        json.loads(line)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _document(path: str, document: str) -> list[Sample]:
+    whole = json.loads(document, object_hook=_bytes)
+    return _request(path, {"instances": whole} if isinstance(whole, list) else whole)
+
+
+def _line(where: str, line: str, is_json: bool) -> Sequence[Item]:
+    try:
+        data = line.encode()
+        return _request(where, _JSON.decode(line)) if is_json else [Sample(where, data, True)]
+    except UnicodeEncodeError:
+        return [Broken(where, f"{where} is not UTF-8. {text.REMEDY}.")]
     except json.JSONDecodeError as error:
-        if not error.msg.startswith("Extra data"):
-            raise InputError(f"{path} is not valid JSON: {error}. Mend it.") from error
-    else:
-        rows = isinstance(whole, list) and not by_line
-        return _request(path, {"instances": whole} if rows else whole)
-    samples = []
-    for where, line in lines[: MAX_SAMPLES + 1]:
-        try:
-            samples += _request(where, json.loads(line, object_hook=_bytes))
-        except json.JSONDecodeError as error:
-            raise InputError(f"{where} is not valid JSON: {error.msg}. Mend it.") from error
-    return samples
+        return [Broken(where, f"{where} is not valid JSON: {error.msg}. Mend it.")]
+    except _UNREADABLE as error:
+        return [Broken(where, f"Cannot read {where}: {error}.")]
 
 
 def _bytes(item: dict[str, Any]) -> Any:
     if item.keys() != {"b64"}:
         return item
-    text = "".join(str(item["b64"]).split()).rstrip("=")
+    code = "".join(str(item["b64"]).split()).rstrip("=")
     try:
-        return base64.b64decode(text + "=" * (-len(text) % 4), altchars="-_", validate=True)
+        return base64.b64decode(code + "=" * (-len(code) % 4), altchars="-_", validate=True)
     except ValueError as error:
         raise ValueError(f"a b64 value is not base64 ({error})") from error
+
+
+_JSON = json.JSONDecoder(object_hook=_bytes)
 
 
 def _request(where: str, body: Any) -> list[Sample]:

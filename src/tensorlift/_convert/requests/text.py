@@ -1,0 +1,57 @@
+"""Read text as people save it: in UTF-8, -16 or -32, with any line ends and byte order mark."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import io
+from collections.abc import Iterator
+from typing import IO
+
+REMEDY = "Save it as UTF-8 text, .npz, an image, or plain or gzip TFRecord"
+MAX_LINE = 256 << 20  # Characters.
+_SNIFFED = 4096
+_BOMS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def lines(file: IO[bytes]) -> Iterator[tuple[int, str]]:
+    """Each line that is not blank, with its number. Bytes that are no UTF-8 become surrogates."""
+    with _decoding(file) as reader:
+        for number, line in enumerate(iter(lambda: reader.readline(MAX_LINE), ""), 1):
+            if len(line) == MAX_LINE:
+                raise ValueError(f"line {number} is over {MAX_LINE >> 20} MiB long")
+            if not line.isspace():
+                yield number, line.removesuffix("\n")
+
+
+def read(file: IO[bytes], limit: int) -> str:
+    with _decoding(file) as reader:
+        whole = reader.read(limit)
+        if reader.read(1):
+            raise ValueError(f"it is one document of over {limit >> 20} MiB. Give JSON Lines")
+    if not whole.isascii() and any("\udc80" <= character <= "\udcff" for character in set(whole)):
+        raise ValueError(f"it is not UTF-8. {REMEDY}")
+    return whole
+
+
+@contextlib.contextmanager
+def _decoding(file: IO[bytes]) -> Iterator[IO[str]]:
+    file.seek(0)
+    start = file.read(_SNIFFED)
+    file.seek(0)
+    encoding = next((name for mark, name in _BOMS if start.startswith(mark)), "utf-8-sig")
+    if encoding == "utf-8-sig" and b"\0" in start[:2]:  # UTF-16 with no mark.
+        encoding = "utf-16-le" if start[0] else "utf-16-be"
+    if "\0" in start.decode(encoding, "ignore"):
+        raise ValueError("it is no .npz, TFRecord, image or text, or it is truncated")
+    reader = io.TextIOWrapper(file, encoding, "surrogateescape")
+    try:
+        yield reader
+    finally:
+        with contextlib.suppress(ValueError):  # The file is the caller's, and may be closed.
+            reader.detach()
