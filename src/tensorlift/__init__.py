@@ -1,6 +1,6 @@
 """Convert a TensorFlow SavedModel into a faster one that gives the same answers."""
 
-from tensorlift import tpu
+from tensorlift import storage, tpu
 from tensorlift._api import convert, plan, verify
 from tensorlift._errors import InputError, PlacementError, TensorliftError, VerificationError
 from tensorlift._records.plan import Plan
@@ -18,6 +18,7 @@ __all__ = [
     "convert",
     "plan",
     "stage",
+    "storage",
     "tpu",
     "verify",
 ]

@@ -1,135 +1,154 @@
-"""Read, write, list and copy."""
+"""Read and write one file."""
 
 from __future__ import annotations
 
 import contextlib
 import errno
+import json
 import os
-import shutil
-import tempfile
-import uuid
+import stat
 from collections.abc import Iterator
-from pathlib import Path
-from typing import BinaryIO, cast
+from typing import Any, BinaryIO
 
-from tensorlift.storage._paths import PathLike, join, local_path, remote_path
+from tensorlift._errors import InputError
+from tensorlift.storage import _local
+from tensorlift.storage._paths import PathLike, file_error, local_path
+from tensorlift.storage._remote import Remote
 
-_CHUNK = 8 << 20
+
+def _info(path: PathLike) -> tuple[bool, int]:
+    if local := local_path(path):
+        found = local.stat()
+        return stat.S_ISDIR(found.st_mode), found.st_size
+    return Remote(path).info()
 
 
 def exists(path: PathLike) -> bool:
-    """Whether there is a file or folder at `path`."""
-    if local := local_path(path):
-        return local.exists()
-    system, inner = remote_path(path)
-    system.invalidate_cache()
-    return bool(system.exists(inner))
+    """Whether there is a file or folder at `path`. Being unable to look is an error, not False.
+
+    if not storage.exists("gs://bucket/run/DONE"): ...
+    """
+    try:
+        _info(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
 
 
 def is_dir(path: PathLike) -> bool:
-    """Whether `path` is a folder, or in an object store a prefix of some object."""
-    if local := local_path(path):
-        return local.is_dir()
-    system, inner = remote_path(path)
-    return bool(system.isdir(inner))
+    """Whether `path` is a folder, or in an object store a prefix of some object.
+
+    storage.is_dir("s3://bucket/run")
+    """
+    try:
+        return _info(path)[0]
+    except (FileNotFoundError, NotADirectoryError):
+        return False
 
 
 def size(path: PathLike) -> int:
-    """The size of a file in bytes."""
-    if local := local_path(path):
-        return local.stat().st_size
-    system, inner = remote_path(path)
-    return int(system.size(inner))
+    """The size of a file in bytes.
 
-
-def list_dir(path: PathLike) -> list[str]:
-    """The sorted names directly inside a folder."""
-    if local := local_path(path):
-        return sorted(os.listdir(local))
-    system, inner = remote_path(path)
-    found = {name.rstrip("/") for name in system.ls(inner, detail=False)} - {inner}
-    return sorted(name.rpartition("/")[2] for name in found)
-
-
-def list_files(path: PathLike) -> list[str]:
-    """The sorted files at any depth in a folder, relative to it. Links are followed."""
-    if local := local_path(path):
-        return sorted(file.relative_to(local).as_posix() for file in _walk(local, ()))
-    system, inner = remote_path(path)
-    if not system.exists(inner):
-        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), os.fspath(path))
-    names = (name[len(inner) + 1 :] for name in system.find(inner) if not name.endswith("/"))
-    return sorted(name for name in names if name)
-
-
-def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
-    real = folder.resolve()
-    if real in above:
-        raise OSError(errno.ELOOP, "A link points at a folder that holds it", str(folder))
-    for child in folder.iterdir():
-        if child.is_dir():
-            yield from _walk(child, (*above, real))
-        else:
-            yield child
+    storage.size("s3://bucket/run/ckpt-1.index")
+    """
+    is_folder, count = _info(path)
+    if is_folder:
+        raise file_error(errno.EISDIR, path)
+    return count
 
 
 @contextlib.contextmanager
 def open_file(path: PathLike, *, write: bool = False) -> Iterator[BinaryIO]:
-    """Open a binary file. One opened to write appears whole on success, and else not at all."""
+    """Open a binary file. One opened to write appears whole on success, and else not at all.
+
+    with storage.open_file("gs://bucket/requests.jsonl") as file:
+        for line in file: ...
+    """
     local = local_path(path)
-    if local is None:
-        system, inner = remote_path(path)
-        if not write:
-            with system.open(inner, "rb") as remote:
-                yield remote
-            return
-        with tempfile.TemporaryDirectory(prefix="tensorlift-") as scratch:
-            with Path(scratch, "upload").open("wb") as spool:
-                yield spool
-            system.put_file(spool.name, inner)
-    elif write:
-        local.parent.mkdir(parents=True, exist_ok=True)
-        partial = local.with_name(f".{uuid.uuid4().hex}.partial")
-        try:
-            with partial.open("wb") as file:
-                yield cast(BinaryIO, file)
-            partial.replace(local)
-        finally:
-            partial.unlink(missing_ok=True)
+    if write:
+        opened = _local.create(local) if local else Remote(path).create()
+        with opened as file:
+            yield file
     else:
-        with local.open("rb") as file:
+        with local.open("rb") if local else Remote(path).open() as file:
             yield file
 
 
 def read_bytes(path: PathLike) -> bytes:
-    """The contents of a file."""
+    """The contents of a file.
+
+    image = storage.read_bytes("s3://bucket/cat.jpg")
+    """
     with open_file(path) as file:
         return file.read()
 
 
 def write_bytes(path: PathLike, data: bytes) -> None:
-    """Replace a file atomically, making its folders."""
+    """Replace a file atomically, making its folders.
+
+    storage.write_bytes("s3://bucket/cat.jpg", image)
+    """
     with open_file(path, write=True) as file:
         file.write(data)
 
 
-def copy(source: PathLike, destination: PathLike, *, overwrite: bool = False) -> None:
-    """Copy a file or a tree, between any two file systems."""
-    pairs: list[tuple[PathLike, PathLike]] = [(source, destination)]
-    if is_dir(source):
-        pairs = [(join(source, name), join(destination, name)) for name in list_files(source)]
-    for _, target in pairs:
-        if not overwrite and exists(target):
-            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), os.fspath(target))
-    for origin, target in pairs:
-        with open_file(origin) as reader, open_file(target, write=True) as writer:
-            shutil.copyfileobj(reader, writer, _CHUNK)
+def read_text(path: PathLike, *, encoding: str = "utf-8-sig") -> str:
+    """The text of a file, with no byte order mark and with each line ending in a line feed.
+
+    words = storage.read_text("gs://bucket/vocabulary.txt").splitlines()
+    """
+    try:
+        return read_bytes(path).decode(encoding).replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"{os.fspath(path)} is not {error.encoding} at byte {error.start}. "
+            "Save it as UTF-8, or pass its encoding."
+        ) from error
 
 
-def fetch(path: PathLike, folder: PathLike) -> Path:
-    """A local path with the contents of `path`: itself, or else a copy made inside `folder`."""
+def write_text(path: PathLike, text: str, *, encoding: str = "utf-8") -> None:
+    """Replace a text file atomically, making its folders.
+
+    storage.write_text("gs://bucket/run/notes.txt", "baseline")
+    """
+    write_bytes(path, text.encode(encoding))
+
+
+def read_json(path: PathLike) -> Any:
+    """The value in a JSON file.
+
+    rate = storage.read_json("gs://bucket/run/hparams.json")["rate"]
+    """
+    data = read_bytes(path)
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{os.fspath(path)} is not JSON: {error}. Correct it there.") from error
+
+
+def write_json(path: PathLike, value: Any) -> None:
+    """Replace a JSON file atomically. NumPy's numbers and arrays, and paths, are taken too.
+
+    storage.write_json("gs://bucket/run/metrics.json", {"loss": np.float32(0.25)})
+    """
+    write_text(path, json.dumps(value, indent=2, default=_plain) + "\n")
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"JSON cannot hold a {type(value).__name__}.")
+
+
+def touch(path: PathLike) -> None:
+    """Make an empty file, unless there is one. A local one that exists gets the time of now.
+
+    storage.touch("hdfs:///runs/7/_SUCCESS")
+    """
     if local := local_path(path):
-        return local
-    target = Path(folder) / os.fspath(path).rstrip("/").rpartition("/")[2]
-    copy(path, target)
-    return target
+        _local.make_folder(local.parent)
+        local.touch()
+    elif not exists(path):
+        write_bytes(path, b"")

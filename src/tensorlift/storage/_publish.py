@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import errno
 import os
 import shutil
@@ -12,10 +11,12 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-import filelock
-
 from tensorlift.storage import _files
-from tensorlift.storage._paths import PathLike, is_within, join, local_path, remote_path
+from tensorlift.storage._copying import copy
+from tensorlift.storage._listing import list_dir, list_files
+from tensorlift.storage._local import sync
+from tensorlift.storage._paths import PathLike, is_within, join, local_path
+from tensorlift.storage._removing import remove
 
 _PREFIX = ".tensorlift-staging-"
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -33,6 +34,8 @@ def publish_dir(
         with publish_dir("models/7") as folder:
             (folder / "notes.txt").write_text("whole or not at all")
     """
+    import filelock  # Slow to import, and few commands need it.
+
     check_destination(destination, overwrite=overwrite)
     local = local_path(destination)
     if local is None:
@@ -50,10 +53,10 @@ def publish_dir(
             (staging / "new").mkdir()
             yield staging / "new"
             for path in [*(staging / "new").rglob("*"), staging / "new"]:
-                _sync(path)
+                sync(path)
             check_destination(local, overwrite=overwrite)
             _move_into_place(staging, local, overwrite)
-            _sync(local.parent)
+            sync(local.parent)
     finally:
         _clear(staging)
 
@@ -68,7 +71,7 @@ def check_destination(destination: PathLike, *, overwrite: bool) -> None:
         return
     if not _files.is_dir(destination):
         raise NotADirectoryError(errno.ENOTDIR, "It is a file, not a folder", name)
-    if not _files.list_dir(destination):
+    if not list_dir(destination):
         return
     if local is None:
         raise PermissionError(errno.EPERM, "A remote folder cannot be replaced atomically", name)
@@ -89,6 +92,8 @@ def _move_into_place(staging: Path, destination: Path, overwrite: bool) -> None:
 
 def _exchange(first: Path, second: Path) -> bool:
     """Swap two folders in one step. False where the system or file system cannot."""
+    import ctypes
+
     swap = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
     if swap is None:
         return False
@@ -104,6 +109,8 @@ def _clear(staging: Path) -> None:
 
 def _clear_abandoned(parent: Path) -> None:
     """Remove what killed runs left. A live run holds its lock from before `new` exists."""
+    import filelock
+
     for staging in parent.glob(_PREFIX + "*"):
         with contextlib.suppress(filelock.Timeout, OSError):
             if (staging / "new").exists() or (staging / "old").exists():
@@ -111,24 +118,14 @@ def _clear_abandoned(parent: Path) -> None:
                     _clear(staging)
 
 
-def _sync(path: Path) -> None:
-    if os.name == "posix":
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
 def _upload(folder: Path, destination: PathLike, marker: str | None) -> None:
     uploaded = []
     try:
-        for name in sorted(_files.list_files(folder), key=lambda name: name == marker):
-            _files.copy(folder / name, join(destination, name))
+        for name in sorted(list_files(folder), key=lambda name: name == marker):
+            copy(folder / name, join(destination, name))
             uploaded.append(name)
     except BaseException:
-        system, inner = remote_path(destination)
         for name in uploaded:
             with contextlib.suppress(OSError):  # The first failure is the one to report.
-                system.rm_file(f"{inner}/{name}")
+                remove(join(destination, name))
         raise

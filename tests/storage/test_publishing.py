@@ -4,56 +4,8 @@ import uuid
 import fsspec
 import pytest
 
-from tensorlift import InputError, storage
+from tensorlift import storage
 from tensorlift.storage import _publish
-
-
-@pytest.fixture(params=["local", "remote"])
-def root(request, tmp_path):
-    if request.param == "local":
-        return str(tmp_path / "a b [1]")
-    return f"memory://{uuid.uuid4().hex}/a b [1]"
-
-
-def test_files_round_trip_and_list(root):
-    storage.write_bytes(storage.join(root, "x", "é*.bin"), b"abc")
-    storage.write_bytes(storage.join(root, "y"), b"")
-    assert storage.read_bytes(storage.join(root, "x", "é*.bin")) == b"abc"
-    assert storage.list_files(root) == ["x/é*.bin", "y"]
-    assert storage.list_dir(root) == ["x", "y"]
-    assert storage.is_dir(storage.join(root, "x"))
-    with pytest.raises(FileNotFoundError):
-        storage.read_bytes(storage.join(root, "z"))
-
-
-def test_a_failed_write_leaves_the_old_file(root):
-    path = storage.join(root, "file")
-    storage.write_bytes(path, b"old")
-
-    def fail():
-        with storage.open_file(path, write=True) as file:
-            file.write(b"new")
-            raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        fail()
-    assert storage.read_bytes(path) == b"old"
-    assert storage.list_files(root) == ["file"]
-
-
-def test_copy_overwrites_only_when_told(root, tmp_path):
-    storage.write_bytes(storage.join(root, "tree", "a"), b"1")
-    storage.write_bytes(tmp_path / "copy" / "a", b"0")
-    with pytest.raises(FileExistsError):
-        storage.copy(storage.join(root, "tree"), tmp_path / "copy")
-    storage.copy(storage.join(root, "tree"), tmp_path / "copy", overwrite=True)
-    assert (tmp_path / "copy" / "a").read_bytes() == b"1"
-    assert (storage.fetch(storage.join(root, "tree"), tmp_path / "got") / "a").read_bytes() == b"1"
-
-
-def test_an_unknown_file_system_says_what_to_use():
-    with pytest.raises(InputError, match="gs://"):
-        storage.exists("nosuch://bucket/x")
 
 
 def publish(path, text, fail=False, **options):

@@ -1,0 +1,142 @@
+"""Copy files and trees between any two file systems."""
+
+from __future__ import annotations
+
+import errno
+import shutil
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from tensorlift.storage import _local
+from tensorlift.storage._files import exists, is_dir, open_file, size
+from tensorlift.storage._listing import list_dir, list_files, matching
+from tensorlift.storage._parallel import PARALLELISM, each
+from tensorlift.storage._paths import PathLike, file_error, is_within, join, local_path, split
+from tensorlift.storage._remote import Remote
+
+_Pair = tuple[PathLike, PathLike]
+
+
+def copy(
+    source: PathLike,
+    destination: PathLike,
+    *,
+    overwrite: bool = False,
+    parallelism: int = PARALLELISM,
+) -> None:
+    """Copy a file or a tree, so that `destination` is the copy. Each file appears whole.
+
+    A tree is merged into what is there. If a file is in the way and `overwrite` is not set,
+    nothing is copied.
+
+        storage.copy("runs/7", "gs://bucket/runs/7")
+    """
+    if is_within(destination, source) and exists(source):
+        raise file_error(errno.EINVAL, destination, "It is, or lies inside, what is to be copied")
+    if not is_dir(source):
+        size(source)  # A missing source is the first thing to say.
+        _copy_all([(source, destination)], overwrite, parallelism)
+        return
+    if exists(destination) and not is_dir(destination):
+        raise file_error(errno.ENOTDIR, destination)
+    _copy_all(_pairs(source, destination, list_files(source)), overwrite, parallelism)
+    origin, target = local_path(source), local_path(destination)
+    if target:  # Empty folders too, where both sides have them.
+        inner = [name for name, is_folder in _local.walk(origin) if is_folder] if origin else []
+        for name in ["", *inner]:
+            _local.make_folder(target / name)
+
+
+def fetch(
+    path: PathLike, folder: PathLike, *, overwrite: bool = False, parallelism: int = PARALLELISM
+) -> Path:
+    """A local path with the contents of `path`: itself, or else a copy made inside `folder`.
+
+    model = tf.saved_model.load(storage.fetch("s3://bucket/models/7", "downloads"))
+    """
+    if local := local_path(path):
+        local.stat()
+        return local
+    inside = local_path(folder)
+    if inside is None:
+        raise file_error(errno.EINVAL, folder, "The folder to fetch into must be local")
+    parent, name = split(path)
+    target = inside / (name or parent.rpartition("/")[2])
+    copy(path, target, overwrite=overwrite, parallelism=parallelism)
+    return target
+
+
+def copy_side_files(
+    source: PathLike,
+    destination: PathLike,
+    patterns: str | Iterable[str],
+    *,
+    overwrite: bool = False,
+    parallelism: int = PARALLELISM,
+) -> list[str]:
+    """Copy the files of a folder that match patterns, as in `glob`. Returns the copies' paths.
+
+    Any number of workers may make the same call at once: a file that is already there with the
+    same contents counts as copied, and none is ever seen in part.
+
+        storage.copy_side_files("runs/7", "gs://bucket/export", ["*.json", "vocab/*.txt"])
+    """
+    list_dir(source)
+    wanted = [patterns] if isinstance(patterns, str) else patterns
+    names = sorted({name for pattern in wanted for name in matching(source, pattern)})
+    pairs = _pairs(source, destination, names)
+
+    def is_needed(pair: _Pair) -> bool:
+        if not exists(pair[1]):
+            return True
+        if same_contents(*pair):
+            return False
+        if not overwrite:
+            raise file_error(errno.EEXIST, pair[1], "It exists with other contents")
+        return True
+
+    needed = each(is_needed, pairs, parallelism)
+    _copy_all([pair for pair, need in zip(pairs, needed, strict=True) if need], True, parallelism)
+    return [join(destination, name) for name in names]
+
+
+def same_contents(first: PathLike, second: PathLike) -> bool:
+    if size(first) != size(second):
+        return False
+    with open_file(first) as one, open_file(second) as other:
+        while chunk := one.read(_local.CHUNK):
+            if chunk != other.read(_local.CHUNK):
+                return False
+    return True
+
+
+def copy_file(source: PathLike, destination: PathLike) -> None:
+    """Copy one file atomically, over any that is there."""
+    origin, target = local_path(source), local_path(destination)
+    if origin and target:
+        _local.copy_file(origin, target)
+    elif origin:
+        Remote(destination).upload(origin)
+    elif target or not Remote(source).copy_within(Remote(destination)):
+        with open_file(source) as reader, open_file(destination, write=True) as writer:
+            shutil.copyfileobj(reader, writer, _local.CHUNK)
+
+
+def _pairs(source: PathLike, destination: PathLike, names: Sequence[str]) -> list[_Pair]:
+    for name in names:
+        if name.startswith("/") or ".." in name.replace("\\", "/").split("/"):
+            # An object's key can be anything.
+            raise file_error(errno.EINVAL, source, f"The name {name!r} leads out of the folder")
+    return [(join(source, name), join(destination, name)) for name in names]
+
+
+def _copy_all(pairs: Sequence[_Pair], overwrite: bool, parallelism: int) -> None:
+    def check(pair: _Pair) -> None:
+        if exists(pair[1]):
+            if is_dir(pair[1]):
+                raise file_error(errno.EISDIR, pair[1], "It is a folder. Name the file to make")
+            if not overwrite:
+                raise file_error(errno.EEXIST, pair[1])
+
+    each(check, pairs, parallelism)
+    each(lambda pair: copy_file(*pair), pairs, parallelism)
