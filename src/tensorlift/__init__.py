@@ -1,6 +1,6 @@
 """Convert a TensorFlow SavedModel into a faster one that gives the same answers."""
 
-from tensorlift import tpu
+from tensorlift import ops, tpu
 from tensorlift._api import convert, plan, verify
 from tensorlift._errors import InputError, PlacementError, TensorliftError, VerificationError
 from tensorlift._records.plan import Plan
@@ -16,6 +16,7 @@ __all__ = [
     "Verification",
     "VerificationError",
     "convert",
+    "ops",
     "plan",
     "stage",
     "tpu",
