@@ -56,6 +56,12 @@ def test_each_key_can_have_its_own_split(run):
     ]
 
 
+def test_an_ordered_dict_keeps_its_order_and_its_values():
+    batch = collections.OrderedDict(b=np.array([1, 2]), a=np.array([3, 4]))
+    for by in ([0, 1], {"a": [0, 1], "b": [0, 1]}):
+        assert list(as_lists(ops.partition(batch, by))[0].items()) == [("b", [1]), ("a", [3])]
+
+
 def test_a_matrix_splits_elements_and_none_is_in_every_part():
     grid = np.array([[1, 2], [3, 4]])
     (small, first), (large, second) = ops.partition((grid, None), grid > 1)
@@ -123,6 +129,19 @@ def test_zero_weights_give_no_nan_even_in_gradients(run, weights, expected):
     mean, by_value, by_weight = as_lists(run(with_gradients, values, tf.constant(weights)))
     assert [mean, by_value, by_weight[:2]] == expected
     assert np.isfinite(by_weight).all()
+
+
+def test_xla_averages_and_does_not_broadcast_either():
+    specs = [tf.TensorSpec([None])] * 2
+    average = tf.function(lambda x, w: ops.weighted_average(x, w), specs, jit_compile=True)
+    assert float(average([1.0, 4.0], [2.0, 1.0])) == 2
+    with pytest.raises(tf.errors.InvalidArgumentError, match="reshape"):
+        average([1.0, 4.0], [2.0])
+
+
+def test_an_axis_must_exist():
+    with pytest.raises(InputError, match="from -1 to 0, not 1"):
+        ops.weighted_average([1.0], [1.0], axis=[0, 1])
 
 
 def test_a_nan_that_has_weight_shows():

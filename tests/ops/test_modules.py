@@ -81,7 +81,7 @@ def test_the_export_follows_hubs_convention(encoder):
     model, path = encoder
     loaded = tf.saved_model.load(str(path))
     np.testing.assert_allclose(loaded(X), model(X), atol=1e-6)
-    assert len(loaded.variables) == len(model.variables)
+    assert [v.name for v in loaded.variables] == [v.value.name for v in model.variables]
     assert [v.shape for v in loaded.trainable_variables] == [[4, 4], [4], [4], [4]]
     np.testing.assert_allclose(
         [loss() for loss in loaded.regularization_losses], model.losses, 1e-6
@@ -116,11 +116,9 @@ def test_inside_a_keras_model(encoder, trainable):
     model.compile("sgd", "mse")
     model.train_on_batch(X, np.ones((8, 4)))
     changed = [not np.array_equal(*pair) for pair in zip(before, module.get_weights(), strict=True)]
-    assert changed[0] == trainable
-    assert sum(changed) >= 6 if trainable else not any(changed)
+    # Four trained weights, then the frozen layer's two, the batch statistics and dropout's seed.
+    assert changed == [trainable] * 4 + [False] * 2 + [trainable] * 3
     assert not np.array_equal(kernel, first.get_weights()[0])
-    frozen_kernel = next(w for w in module.weights if w.shape == (3, 4))
-    np.testing.assert_array_equal(frozen_kernel, original.layers[0].kernel)
     assert np.allclose(module(X), original(X), atol=1e-6) != trainable
 
 
@@ -138,6 +136,24 @@ def test_inside_a_tf_module(scale, trainable):
 
     assert list(map(float, gradients())) == ([18, 6 + 6] if trainable else [9])
     assert len(outer.variables) == 2
+
+
+def test_under_a_distribution_strategy(scale, tmp_path):
+    strategy = tf.distribute.MirroredStrategy(["CPU:0"])
+    with strategy.scope():
+        outer = Outer(ops.import_module(scale, trainable=True))
+    np.testing.assert_allclose(strategy.run(outer, (X, True)), 6 * X)
+    ops.export_module(outer, tmp_path / "m", inputs=ROWS)
+    again = ops.import_module(tmp_path / "m", trainable=True)
+    assert (again.get_weights(), again.losses) == ([3, 1], [9])
+    outer.inner.trainable = False
+    assert len(outer.trainable_variables) == 1
+
+
+def test_what_the_author_left_out_of_training_stays_out(encoder, tmp_path):
+    ops.export_module(tf.saved_model.load(str(encoder[1])), tmp_path / "m", inputs=ROWS)
+    module = ops.import_module(tmp_path / "m", trainable=True)
+    assert len(module.trainable_weights) == len(encoder[0].trainable_weights)
 
 
 def test_it_can_be_thawed_and_frozen_again(scale):
@@ -232,6 +248,16 @@ def test_sparse_and_ragged_inputs_and_keras_tables_in_a_closure(tmp_path):
     assert served["hashed_indices"].numpy().tolist() == [[0, 1]]
 
 
+def test_any_feature_name_can_be_served(tmp_path):
+    keys = ["class", "user.age", "_id", "1st"]
+    ops.export_module(lambda x: x, tmp_path / "m", inputs=dict.fromkeys(keys, tf.TensorSpec([])))
+    served = ops.import_module(tmp_path / "m", signature="serving_default")
+    result = served(
+        {key: tf.constant(float(n)) for n, key in enumerate(["class_", "user.age", "id", "1st"])}
+    )
+    assert [float(result[key]) for key in keys] == [0, 1, 2, 3]
+
+
 def test_an_input_signature_does_not_pin_the_training_flag(tmp_path):
     class Signed(tf.Module):
         @tf.function(input_signature=[ROWS])
@@ -248,6 +274,12 @@ def test_floats_are_cast_and_other_inputs_refused(scale):
     for wrong in (tf.ones([1, 4]), tf.ones([1, 3], tf.int32), {"x": X}):
         with pytest.raises(InputError, match=r"takes TensorSpec\(shape=\(None, 3\)"):
             module(wrong)
+
+
+def test_inputs_are_matched_by_name_and_never_by_order(scale):
+    shift = ops.import_module(scale, signature="shift")
+    with pytest.raises(InputError, match="but was given"):
+        shift({"bz": tf.constant(2.0), "x": X})
 
 
 def test_an_export_replaces_only_a_model_and_only_when_told(scale, tmp_path):

@@ -88,7 +88,9 @@ def test_hparams_travel_to_workers_and_into_graphs():
         ("hdfs:///user/x/", "hdfs:///user/x"),
         ("hdfs:///", "hdfs:///"),
         ("hdfs://node:8020/x", "hdfs://node:8020/x"),
-        ("file:///data/x/", "/data/x"),
+        (Path("hdfs:///user/x"), "hdfs:///user/x"),
+        (Path("hdfs://node:8020/x"), "hdfs://node:8020/x"),
+        ("file:///data/x", "/data/x"),
         (Path("runs/a b"), "runs/a b"),
         ("~/runs", os.path.expanduser("~/runs")),
         ("https://example.invalid/", "https://example.invalid/"),
@@ -100,9 +102,6 @@ def test_paths_get_one_spelling_and_other_text_stays(given, normal):
     assert params.path == params.nested.paths[0] == ops.hparams(params).path == normal
 
 
-@pytest.mark.parametrize(
-    ("values", "message"), [([1], "Namespace or a mapping"), ({"a": Path("hdfs:///x")}, "as a str")]
-)
-def test_bad_hparams_are_explained(values, message):
-    with pytest.raises(InputError, match=message):
-        ops.hparams(values)
+def test_hparams_need_named_values():
+    with pytest.raises(InputError, match="Namespace or a mapping"):
+        ops.hparams([1])

@@ -6,7 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorlift._errors import InputError
-from tensorlift.ops._tensors import as_tensor, checked, starting_like, tensorflow, traceable
+from tensorlift.ops._tensors import (
+    as_tensor,
+    checked,
+    starting_like,
+    tensorflow,
+    traceable,
+    whole_number,
+)
 
 
 @traceable
@@ -30,6 +37,9 @@ def weighted_average(values: Any, weights: Any, *, axis: int | Sequence[int] | N
         if not (dtype.is_floating or dtype.is_integer or dtype.is_bool):
             raise InputError(f"{name} must be real numbers or bools, not {dtype.name}.")
     weights = _shaped_like(weights, values)
+    if axis is not None and (rank := values.shape.rank) is not None:
+        for each in tf.nest.flatten(axis):
+            whole_number(each, f"For shape {values.shape}, axis", -rank, rank - 1)
     wide = tf.float64 if tf.float64 in types else tf.float32
     values, weights = tf.cast(values, wide), tf.cast(weights, wide)
     # Finite values stay, since they are the gradient of their weights.
@@ -52,4 +62,6 @@ def _shaped_like(weights: Any, values: Any) -> Any:
     if values.shape.is_fully_defined() and weights.shape.is_fully_defined():
         return weights
     weights = checked(weights, tf.equal(tf.rank(values), tf.rank(weights)), message)
-    return starting_like(weights, tf.shape(values, tf.int64), weights, message)
+    shape = tf.shape(values, tf.int64)
+    # XLA skips the assertions, but refuses this reshape.
+    return tf.reshape(starting_like(weights, shape, weights, message), shape)

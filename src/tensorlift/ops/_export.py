@@ -62,15 +62,20 @@ def export_module(
         piece, served[name] = _reusable(entry[0], entry[1], f"Signature {name!r}")
         setattr(root, name, piece)
     with storage.publish_dir(path, overwrite=overwrite, marker="saved_model.pb") as folder:
-        try:
-            tf.saved_model.save(root, str(folder), signatures=served)
-        except AssertionError as error:
-            if "untracked" not in str(error):
-                raise
-            raise InputError(
-                "The module uses a lookup table or other resource that it does not hold. "
-                "Make that an attribute of a tf.Module or Keras layer within it."
-            ) from error
+        _save(root, str(folder), served)
+
+
+def _save(root: Any, folder: str, served: Mapping[str, Any]) -> None:
+    tf = tensorflow()
+    try:
+        tf.saved_model.save(root, folder, signatures=served)
+    except (AssertionError, TypeError, ValueError) as error:
+        if "untracked" not in str(error):
+            raise InputError(f"tf.saved_model.save fails on the module: {error}") from error
+        raise InputError(
+            "The module uses a lookup table or other resource that it does not hold. "
+            "Make that an attribute of a tf.Module or Keras layer within it."
+        ) from error
 
 
 def _check_signature(name: str, entry: object) -> None:

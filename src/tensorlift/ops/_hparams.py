@@ -10,13 +10,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from tensorlift._errors import InputError
+from tensorlift.ops._paths import normalize
 
 if TYPE_CHECKING:
     import argparse
 
-_URL = re.compile(r"(gs|gcs|s3|hdfs|file)://(.*)", re.IGNORECASE | re.DOTALL)
-# `pathlib` keeps only one of the slashes after a scheme.
-_COLLAPSED = re.compile(r"\A(gs|gcs|s3|hdfs|file):/(?!/)", re.IGNORECASE)
+_STORAGE_PATH = re.compile(r"~/|(gs|gcs|s3a?|hdfs|viewfs|file):/", re.IGNORECASE)
 
 
 def hparams(values: argparse.Namespace | types.SimpleNamespace | Mapping[str, Any]) -> HParams:
@@ -99,9 +98,9 @@ def _freeze(value: Any) -> Any:
         return value._make(items) if hasattr(value, "_make") else tuple(items)
     if isinstance(value, set | frozenset):
         return frozenset(map(_freeze, value))
-    if isinstance(value, os.PathLike):
-        return _normalise(_restore_slashes(os.fsdecode(value)))
-    return _normalise(value) if isinstance(value, str) else value
+    if isinstance(value, os.PathLike) or (isinstance(value, str) and _STORAGE_PATH.match(value)):
+        return normalize(value)
+    return value
 
 
 def _thaw(value: Any) -> Any:
@@ -110,27 +109,3 @@ def _thaw(value: Any) -> Any:
     if isinstance(value, frozenset):
         value = tuple(sorted(value, key=repr))
     return [_thaw(item) for item in value] if isinstance(value, tuple) else value
-
-
-def _restore_slashes(text: str) -> str:
-    match = _COLLAPSED.match(text)
-    if match is None:
-        return text
-    scheme, rest = match[1].lower(), text[match.end() :]
-    if scheme == "hdfs":
-        raise InputError(
-            f"As a Path, {text!r} could be hdfs://{rest} or hdfs:///{rest}. Pass it as a str."
-        )
-    return f"/{rest}" if scheme == "file" else f"{scheme}://{rest}"
-
-
-def _normalise(text: str) -> str:
-    """Change the spelling, never the place: in an object's key, `//` and `..` are characters."""
-    match = _URL.fullmatch(text)
-    if match is None:
-        return os.path.expanduser(text) if text.startswith("~/") else text
-    scheme, rest = match[1].lower(), match[2]
-    rest = rest.rstrip("/") or rest[:1]
-    if scheme == "file":
-        return os.path.expanduser(rest)
-    return f"{'gs' if scheme == 'gcs' else scheme}://{rest}"

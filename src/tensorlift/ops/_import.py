@@ -27,7 +27,8 @@ def import_module(
     4
 
     Args:
-        path: A local or remote folder, from `export_module` or any other source.
+        path: A local or remote folder, from `export_module` or else one that
+            `tf.saved_model.load` can read.
         signature: A named callable, or else a serving signature. By default the module itself, or
             `serving_default` where that cannot be called.
         trainable: Whether its weights learn. While frozen it always runs as in serving, so dropout

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import errno
 import os
+import re
 import shutil
 import tempfile
 import weakref
@@ -14,8 +15,7 @@ from typing import Any
 
 from tensorlift import storage
 from tensorlift._errors import InputError
-from tensorlift.ops._state import used_variables
-from tensorlift.ops._tensors import tensorflow
+from tensorlift.ops._tensors import tensorflow, with_paths
 
 _GLOB = set("[]*?")
 
@@ -38,8 +38,8 @@ def load(path: str) -> Any:
             loaded = tf.saved_model.load(str(folder))
         except Exception as error:
             raise InputError(
-                f"TensorFlow cannot load {path}. If it has custom ops, import their library "
-                f"first; if it is damaged, export it again. The cause: {error}"
+                f"tf.saved_model.load fails on {path}. If it has custom ops, import their library "
+                f"first; if it is old or damaged, export it again. The cause: {error}"
             ) from error
     except BaseException:
         shutil.rmtree(scratch)
@@ -67,23 +67,31 @@ class EntryPoint:
 
     def __call__(self, inputs: Any, training: bool, options: Mapping[str, Any]) -> Any:
         if self.is_serving:
-            if len(self.inputs) == 1 and not isinstance(inputs, Mapping):
+            if isinstance(inputs, Mapping):
+                inputs = {self._argument(key): value for key, value in inputs.items()}
+            elif len(self.inputs) == 1:
                 inputs = dict.fromkeys(self.inputs, inputs)
             return self.function(**self._fit(inputs), **options)
         flag = {"training": training} if self.takes_training else {}
         return self.function(self._fit(inputs), **flag, **options)
+
+    def _argument(self, key: str) -> str:
+        """Loading makes Python names of a signature's inputs, such as `user_age` of `user.age`."""
+        name = re.sub(r"\W", "_", str(key))
+        return next((known for known in (key, name, f"arg_{name}") if known in self.inputs), key)
 
     def _fit(self, inputs: Any) -> Any:
         """Check the inputs, and give floats their saved type, as mixed precision needs."""
         tf = tensorflow()
         if self.inputs is None:
             return inputs
-        try:
-            tf.nest.assert_same_structure(self.inputs, inputs, check_types=False)
-        except (TypeError, ValueError):
-            raise self._mismatch(inputs) from None
+        # Told to take a list for a tuple, `assert_same_structure` would take any key for another.
+        specs, values = dict(with_paths(self.inputs)), dict(with_paths(inputs))
+        if specs.keys() != values.keys():
+            raise self._mismatch(inputs)
         fitted = []
-        for spec, value in zip(tf.nest.flatten(self.inputs), tf.nest.flatten(inputs), strict=True):
+        for keys, spec in specs.items():
+            value = values[keys]
             if isinstance(spec, tf.TensorSpec | tf.SparseTensorSpec | tf.RaggedTensorSpec):
                 if not tf.is_tensor(value):
                     raise self._mismatch(inputs)
@@ -115,14 +123,18 @@ def find_entry_point(loaded: Any, signature: str | None, path: str) -> EntryPoin
     if name in loaded.signatures:
         function = loaded.signatures[name]
         inputs = dict(function.structured_input_signature[1])
-        return EntryPoint(function, inputs, used_variables([function]), is_serving=True)
+        return EntryPoint(function, inputs, _distinct(function.variables), is_serving=True)
     known = sorted({*pieces, *loaded.signatures})
     remedy = f"Pass one of {known} as signature." if known else "Save it with export_module."
     raise InputError(f"{path} has no signature {name!r}. {remedy}")
 
 
+def _distinct(variables: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple({id(variable): variable for variable in variables}.values())
+
+
 def _is_reusable(piece: Any) -> bool:
-    return bool(getattr(getattr(piece, "__call__", None), "concrete_functions", None))  # noqa: B004
+    return callable(piece) and bool(getattr(piece.__call__, "concrete_functions", None))
 
 
 def _reusable(piece: Any) -> EntryPoint:
@@ -132,11 +144,11 @@ def _reusable(piece: Any) -> EntryPoint:
     arguments = function.function_spec.fullargspec
     # A module saved by hand may have left the lists out. Then it has nothing to fine-tune.
     trainable = tuple(getattr(piece, "trainable_variables", ()))
-    variables = [*getattr(piece, "variables", ()), *trainable, *used_variables(traces)]
+    used = [variable for trace in traces for variable in trace.variables]
     return EntryPoint(
         function,
         inputs=firsts[0] if all(first == firsts[0] for first in firsts) else None,
-        variables=tuple({id(variable): variable for variable in variables}.values()),
+        variables=_distinct([*getattr(piece, "variables", ()), *trainable, *used]),
         trainable_variables=trainable,
         regularization_losses=tuple(getattr(piece, "regularization_losses", ())),
         takes_training="training" in (*arguments.args, *arguments.kwonlyargs),

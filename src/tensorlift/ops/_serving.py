@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
+import keyword
 import re
 from collections.abc import Callable
 from typing import Any
 
 from tensorlift._errors import InputError
 from tensorlift.ops._tensors import tensorflow, with_paths
-
-# A signature's input is named after its graph node, and so has the same rules.
-_UNUSABLE = re.compile(r"[^A-Za-z0-9_./-]")
 
 
 def serving_signature(call: Callable[..., Any], inputs: Any) -> Any:
@@ -39,13 +37,19 @@ def _flat(nested: Any, noun: str) -> dict[str, Any]:
         if isinstance(leaf, tf.TensorSpec) and leaf.name and keys is not path:
             stem = leaf.name
         if noun == "input":
-            stem = _UNUSABLE.sub("_", stem).lstrip("_./-") or noun
+            stem = _input_name(stem)
         pieces = tf.nest.flatten(leaf, expand_composites=True)
         for suffix, piece in zip(_suffixes(leaf, len(pieces)), pieces, strict=True):
             if stem + suffix in flat:
                 raise InputError(f"Two {noun}s would be served as {stem + suffix!r}. Rename one.")
             flat[stem + suffix] = piece
     return flat
+
+
+def _input_name(name: str) -> str:
+    """TensorFlow makes both a graph node and a Python argument of it."""
+    name = re.sub(r"[^A-Za-z0-9_./-]", "_", name).lstrip("_./-") or "input"
+    return name + "_" if keyword.iskeyword(name) or name == "self" else name
 
 
 def _suffixes(leaf: Any, count: int) -> list[str]:

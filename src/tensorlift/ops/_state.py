@@ -28,42 +28,63 @@ def find_state(fn: Callable[..., Any], traces: Sequence[Any]) -> State:
     """
     import keras
 
-    tf = tensorflow()
+    owner = getattr(fn, "__self__", fn)
     objects = list(_reachable(fn))
     wrappers = [item for item in objects if isinstance(item, keras.Variable)]
-    frozen = {id(wrapper.value) for wrapper in wrappers if not wrapper.trainable}
-    variables = used_variables(traces)
+    stored = [item for item in map(_bare, objects) if isinstance(item, tensorflow().Variable)]
+    frozen = _ids(getattr(owner, "variables", ())) - _ids(getattr(owner, "trainable_variables", ()))
+    frozen |= _ids(wrapper for wrapper in wrappers if not wrapper.trainable)
+    variables = _variables(traces, stored)
     trainable = [v for v in variables if v.trainable and id(v) not in frozen]
+    tunable = _ids(trainable)
 
-    declared = getattr(getattr(fn, "__self__", fn), "regularization_losses", None)
+    declared = getattr(owner, "regularization_losses", None)
     if declared is None:
         declared = [functools.partial(w.regularizer, w) for w in wrappers if w.regularizer]
     losses, loss_traces = [], []
     for loss in map(_as_function, declared):
         trace = loss.get_concrete_function()
-        if set(map(id, trace.variables)) & set(map(id, trainable)):
+        if _ids(_variables([trace], stored)) & tunable:
             losses.append(loss)
             loss_traces.append(trace)
 
-    captured = {id(handle) for trace in [*traces, *loss_traces] for handle in trace.captured_inputs}
-    hidden = used_variables(loss_traces)
-    for item in objects:
-        if isinstance(item, tf.saved_model.Asset):
-            hidden += [item] if id(item.asset_path) in captured else []
-        elif isinstance(item, tf.saved_model.experimental.TrackableResource):
-            hidden += [item] if id(item.resource_handle) in captured else []
+    hidden = [*_variables(loss_traces, stored), *_resources([*traces, *loss_traces], objects)]
     return State(variables, trainable, losses, hidden)
 
 
-def used_variables(traces: Iterable[Any]) -> list[Any]:
-    """The variables of concrete functions, in the order of first use."""
-    found = {}
-    for trace in traces:
-        # `trace.variables` comes from a set, so its order differs from run to run.
-        order = {id(handle): index for index, handle in enumerate(trace.captured_inputs)}
-        for variable in sorted(trace.variables, key=lambda v: order.get(id(v.handle), len(order))):
-            found[id(variable)] = variable
-    return list(found.values())
+def _bare(variable: Any) -> Any:
+    """The `tf.Variable` inside a Keras variable; anything else as it is."""
+    import keras
+
+    return variable.value if isinstance(variable, keras.Variable) else variable
+
+
+def _ids(variables: Iterable[Any]) -> set[int]:
+    return {id(_bare(variable)) for variable in variables}
+
+
+def _variables(traces: Iterable[Any], stored: Iterable[Any]) -> list[Any]:
+    """The variables that traces use, in the model's order. Their own differs from run to run."""
+    used = {id(variable): variable for trace in traces for variable in trace.variables}
+    found = []
+    for variable in stored:
+        # Under a strategy, a trace lists each replica's copy in place of the variable.
+        copies = [used.pop(id(copy), None) for copy in (variable, *getattr(variable, "values", ()))]
+        if any(copy is not None for copy in copies):
+            found.append(variable)
+    return found + sorted(used.values(), key=lambda variable: variable.name)
+
+
+def _resources(traces: Iterable[Any], objects: Iterable[Any]) -> Iterator[Any]:
+    """The tables and asset files that traces use."""
+    saving = tensorflow().saved_model
+    captured = {id(handle) for trace in traces for handle in trace.captured_inputs}
+    for item in objects:
+        if isinstance(item, saving.Asset) and id(item.asset_path) in captured:
+            yield item
+        if isinstance(item, saving.experimental.TrackableResource):
+            if id(item.resource_handle) in captured:
+                yield item
 
 
 def _as_function(loss: Callable[[], Any]) -> Any:
@@ -99,6 +120,8 @@ def _children(item: Any, *, is_root: bool) -> list[Any]:
         return [item.__self__, item.__func__]
     if inspect.isfunction(item):
         return _named_by(item)
+    if isinstance(item, keras.layers.Layer):
+        return [*item.variables, *vars(item).values()]
     if is_root or isinstance(item, tf.__internal__.tracking.Trackable):
         return list(getattr(item, "__dict__", {}).values())
     return []
