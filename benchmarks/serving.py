@@ -33,30 +33,44 @@ class Served:
             loaded = tf.compat.v1.saved_model.load(self.session, ["serve"], str(path))
         self.signature = loaded.signature_def["serving_default"]
 
-    def bind(self, batch_size):
-        """A call on a seeded request, by tensor name, with none of `Session.run`'s own Python."""
-        random, feeds = np.random.default_rng(1), {}
-        for _, info in sorted(self.signature.inputs.items()):
+    def request(self, batch_size, seed=1):
+        random, feeds = np.random.default_rng(seed), {}
+        for key, info in sorted(self.signature.inputs.items()):
             shape = [batch_size, *(dim.size for dim in info.tensor_shape.dim[1:])]
             ids = tf.as_dtype(info.dtype).is_integer
             values = random.integers(0, 8000, shape) if ids else random.random(shape)
-            feeds[info.name] = values.astype(tf.as_dtype(info.dtype).as_numpy_dtype)
+            feeds[key] = values.astype(tf.as_dtype(info.dtype).as_numpy_dtype)
+        return feeds
+
+    def call(self, request):
+        """A call by tensor name, with none of `Session.run`'s own Python."""
+        feeds = {self.signature.inputs[key].name: array for key, array in request.items()}
         fetches = [info.name for _, info in sorted(self.signature.outputs.items())]
         call = self.session._make_callable_from_options(CallableOptions(feed=feeds, fetch=fetches))
         return lambda: call(*feeds.values())
 
 
-def take_turns(calls, seconds):
-    """For each call, its median time and the quartiles of its speed-up over the first."""
+def rounds_in_turns(calls, seconds):
+    """Each call's time in each round, once their answers have been found alike."""
     answers = [call()[0] for call in calls]
     for answer in answers:
-        if np.linalg.norm(answer - answers[0]) > 1e-4 * np.linalg.norm(answers[0]):
+        if answer.dtype == object:
+            same = np.array_equal(answer, answers[0])
+        else:
+            same = np.linalg.norm(answer - answers[0]) <= 1e-4 * np.linalg.norm(answers[0])
+        if not same:
             sys.exit("The answers differ.")
     rounds, deadline = [], time.perf_counter() + seconds
     while len(rounds) < 9 or time.perf_counter() < deadline:
         first = len(rounds) % len(calls)
         times = {i: _burst(calls[i]) for i in [*range(first, len(calls)), *range(first)]}
         rounds.append([times[index] for index in range(len(calls))])
+    return np.array(rounds)
+
+
+def take_turns(calls, seconds):
+    """For each call, its median time and the quartiles of its speed-up over the first."""
+    rounds = rounds_in_turns(calls, seconds)
     return [
         (
             statistics.median(times[index] for times in rounds),

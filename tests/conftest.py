@@ -6,6 +6,7 @@ from tensorlift._environment import import_tensorflow
 
 _USERS_ENVIRONMENT = dict(os.environ)
 os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
+os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 import_tensorflow()  # Before any test module does, so that nothing calls out.
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from tensorlift._convert.options import Options
 from tensorlift._environment import allow_thread_counts
@@ -13,6 +13,10 @@ from tensorlift._errors import InputError
 from tensorlift._records.image_input import ImageInput
 from tensorlift._records.plan import Plan
 from tensorlift._records.report import Report, Verification
+from tensorlift._serve.settings import MAX_PENDING, Serving
+
+if TYPE_CHECKING:
+    from tensorlift._serve.model import LoadedModel
 
 _Path = str | os.PathLike[str]
 _Value = bool | int | float | str
@@ -62,7 +66,7 @@ def plan(
         for stage in tensorlift.plan("model").signatures[0].stages:
             print(stage.name, stage.flops)
     """
-    options = _options(locals())
+    options = options_from(locals())
     from tensorlift._convert import flow
 
     return flow.plan(os.fspath(src), options)
@@ -169,7 +173,7 @@ def convert(
         VerificationError: The answers could not be shown to be unchanged.
         PlacementError: Next to nothing would run on the device, or a stage does not fit it.
     """
-    options = _options(locals())
+    options = options_from(locals())
     notes = []
     if threads and not allow_thread_counts():
         notes.append(
@@ -204,13 +208,60 @@ def verify(
     Raises:
         VerificationError: No signature could be exercised, or with `strict` some could not.
     """
-    options = _options(locals())
+    options = options_from(locals())
     from tensorlift._convert import flow
 
     return flow.verify(os.fspath(original), os.fspath(other), options)
 
 
-def _options(arguments: Mapping[str, Any]) -> Options:
+def load(
+    path: _Path,
+    *,
+    engine: Literal["auto", "tensorflow", "openvino", "jax"] = "auto",
+    tags: _Names = None,
+    signatures: _Names = None,
+    inputs: _Names = None,
+    outputs: _Names = None,
+    batch_sizes: Sequence[int] = (1,),
+    threads: int | None = None,
+    samples: _Path | None = None,
+    batching: bool = True,
+    max_pending: int = MAX_PENDING,
+    retune: bool = False,
+    imports: _Names = None,
+    allow_unsafe: bool = False,
+    progress: Callable[[str], None] | None = None,
+) -> LoadedModel:
+    """Load a model, converted or not, with each device stage on an engine that answers alike.
+
+        model = tensorlift.load("serving/1")
+        labels = model(jpegs=[photo])["label"]
+        print(*model.placement, sep="\\n")
+
+    The first load on a machine runs and times the model. Later ones recall what it found. The
+    arguments that are not listed are those of `convert`.
+
+    Args:
+        engine: `auto` takes the fastest installed one for each stage and size. A stage that the
+            named one refuses runs in TensorFlow.
+        batch_sizes: Sizes to time and compile for, besides those of the conversion. Others work.
+        batching: Let concurrent calls share a run, where their rows are independent.
+        max_pending: With this many calls in hand, another raises OverloadedError.
+        retune: Time again, whatever is remembered.
+
+    Raises:
+        InputError: The model or the options cannot be used, or the engine is not installed.
+    """
+    options = options_from({**locals(), "batching": None})
+    serving = Serving(engine, batching, max_pending, retune)
+    if threads:
+        allow_thread_counts()
+    from tensorlift._serve import loading
+
+    return loading.load(os.fspath(path), options, serving)
+
+
+def options_from(arguments: Mapping[str, Any]) -> Options:
     given = dict(arguments)
     for key in given.keys() & {
         "tags",

@@ -9,6 +9,10 @@ class InputError(TensorliftError, ValueError):
     """A model, file or option cannot be used. Commands exit with 2."""
 
 
+class OverloadedError(TensorliftError):
+    """A loaded model has too many calls in hand. The call was not run, and may be tried again."""
+
+
 class PlacementError(TensorliftError):
     """Next to nothing would run on the device, or a stage does not fit. Commands exit with 1."""
 

@@ -7,8 +7,11 @@ from typing import Annotated
 
 import typer
 
+from tensorlift._cli.bench import bench
 from tensorlift._cli.convert import convert
+from tensorlift._cli.flags import WithRay
 from tensorlift._cli.plan import plan
+from tensorlift._cli.predict import predict
 from tensorlift._cli.verify import verify
 
 app = typer.Typer(
@@ -20,6 +23,8 @@ app = typer.Typer(
 )
 for _command in (plan, convert, verify):
     app.command()(_command)
+app.command(cls=WithRay)(predict)
+app.command()(bench)
 
 
 def _print_version(wanted: bool) -> None:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any
 
 from typer import Argument, Option
+from typer.core import TyperCommand
 
 from tensorlift._convert.options import TARGETS
 from tensorlift._errors import InputError
@@ -14,12 +16,14 @@ from tensorlift._records.image_input import KINDS
 
 _LISTS = {  # Flags that take several numbers, with an example.
     "batch_sizes": "1,8,32",
+    "clients": "1,8,32",
     "length_buckets": "16,64",
     "image_size": "224,224",
     "pixel_range": "0,1",
     "pixel_mean": "0.485,0.456,0.406",
     "pixel_std": "0.229,0.224,0.225",
 }
+_ADDRESS = re.compile(r"auto|local|ray://.+|[^/]+:\d+")
 _OPEN_SIZES = ("?", "-1", "none", "null", "batch", "b", "n", "_")
 
 Source = Annotated[
@@ -27,6 +31,13 @@ Source = Annotated[
     Argument(
         metavar="SRC", help="A SavedModel, a folder of versions, a .keras file or a frozen graph."
     ),
+]
+Model = Annotated[str, Argument(help="A converted model, or any that `convert` reads.")]
+Signature = Annotated[
+    str | None, Option(help="Which to call. [default: the only one, or serving_default]")
+]
+Ray = Annotated[
+    str | None, Option(metavar="[ADDRESS]", help="Run on Ray: a local cluster, or this one.")
 ]
 Target = Annotated[str, Option(help=f"The hardware: {', '.join(TARGETS)}.")]
 Tags = Annotated[list[str] | None, Option(help="Which graph. [default: the only one, or serve]")]
@@ -100,6 +111,16 @@ AllowUnsafe = Annotated[
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON document and nothing else.")]
 Debug = Annotated[bool, Option("--debug", help="Show tracebacks and TensorFlow's own log.")]
+
+
+class WithRay(TyperCommand):
+    """A command whose `--ray` may stand without an address."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        pairs = itertools.pairwise([*args, ""])
+        bare = (word == "--ray" and not _ADDRESS.fullmatch(after) for word, after in pairs)
+        words = ["--ray=local" if alone else word for word, alone in zip(args, bare, strict=True)]
+        return super().parse_args(ctx, words)
 
 
 def keywords(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -63,14 +63,22 @@ def opened(path: str, options: Options) -> Iterator[Source]:
         yield source
 
 
-@contextlib.contextmanager
-def set_up(source: Source, options: Options) -> Iterator[Bench]:
-    if not options.allow_unsafe:
-        check_safe_to_run(source)
+def read_all_samples(options: Options) -> tuple[list[Sample], list[str]]:
+    """The samples, and any note on them."""
     samples, more = read_samples(options.samples) if options.samples else ([], False)
-    notes = [f"Only the first {MAX_SAMPLES} samples were used."] if more else []
     if options.image_input and options.image_input.kind == EXAMPLE:
         samples = [_as_example(sample) if sample.is_image else sample for sample in samples]
+    return samples, [f"Only the first {MAX_SAMPLES} samples were used."] if more else []
+
+
+@contextlib.contextmanager
+def set_up(
+    source: Source, options: Options, samples: Sequence[Sample] | None = None
+) -> Iterator[Bench]:
+    """`samples` stand in for those that the options name."""
+    if not options.allow_unsafe:
+        check_safe_to_run(source)
+    samples, notes = read_all_samples(options) if samples is None else (samples, [])
     flat = _flatten(source.model)
     options.say("Loading the original")
     with (

@@ -208,7 +208,7 @@ class Conversion:
 
     def _check(self, session: Session) -> Verification:
         model, tolerance = self.staged.model(), self._options.allowed_error
-        return self._bench.reference.check(model, session, tolerance, self._bench.scratch)
+        return self._bench.reference.check(model, session.run, tolerance, self._bench.scratch)
 
     def _write(self, folder: Path) -> _Written:
         shutil.rmtree(folder)

@@ -58,7 +58,7 @@ def verify(original: str, other: str, options: Options) -> Verification:
             with set_up(source, options) as bench, second.load(options.threads, on_gpu) as session:
                 options.say("Comparing")
                 found = bench.reference.check(
-                    second.model, session, options.allowed_error, bench.scratch
+                    second.model, session.run, options.allowed_error, bench.scratch
                 )
     if found.passed and all(check.not_exercised for check in found.signatures):
         raise VerificationError(

@@ -28,9 +28,10 @@ from tensorlift._targets.cpu import XLA
 MANIFEST_FILE = "assets.extra/tensorlift/manifest.json"
 REPORT_FILE = "assets.extra/tensorlift/report.json"
 FORMAT_VERSION = 1
+_SHAPING = ("shapes", "length_buckets", "pad_values", "keep_on_host", "max_stages")
 _REPEATED = (  # The options that a recipe repeats, unless they are given again.
     *("precision", "full_precision", "layout", "space_to_depth", "byte_packing", "batching"),
-    *("shapes", "length_buckets", "pad_values", "keep_on_host", "max_stages", "xla"),
+    *(*_SHAPING, "xla"),
 )
 
 
@@ -147,6 +148,18 @@ def as_converted(path: str, options: Options) -> tuple[Options, str]:
     return changed, target
 
 
+def read_conversion(folder: Path) -> Options:
+    """What a local model was converted with. One with no usable manifest gets the defaults."""
+    try:
+        manifest = json.loads((folder / MANIFEST_FILE).read_bytes())
+        stored = _options(manifest) if manifest["format_version"] <= FORMAT_VERSION else {}
+        given = {key: stored[key] for key in _SHAPING if key in stored}
+        sizes = tuple(map(int, manifest["batch_sizes"]))
+        return Options(batch_sizes=sizes, precision=manifest.get("precision", "float32"), **given)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return Options(precision="float32")
+
+
 def read_recipe(path: str | None, target: str) -> Recipe:
     if not path:
         return Recipe()
@@ -177,7 +190,7 @@ def read_recipe(path: str | None, target: str) -> Recipe:
 def _options(manifest: Mapping[str, Any]) -> dict[str, Any]:
     stored = manifest.get("options", {})
     given = {key: stored[key] for key in _REPEATED if stored.get(key) not in (None, [], {})}
-    Options(**given)  # Raises if they are damaged.
+    Options(target=manifest["target"], **given)  # Raises if they are damaged.
     return given
 
 

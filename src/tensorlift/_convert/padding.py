@@ -51,7 +51,7 @@ def _difference(bench: Bench, staged: Staged, name: str) -> str | None:
     exact = options.settings.precision == "float32"
     tolerance = options.allowed_error if exact else min(options.allowed_error, EXACT)
     with load(model, bench.scratch) as session:
-        checks = bench.reference.check(model, session, tolerance, bench.scratch).signatures
+        checks = bench.reference.check(model, session.run, tolerance, bench.scratch).signatures
     return next((f"then {c.problems[0]}" for c in checks if c.name == name and c.problems), None)
 
 

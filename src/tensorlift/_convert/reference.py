@@ -13,7 +13,7 @@ from tensorlift._convert.ties import TieJudge
 from tensorlift._graph import effects
 from tensorlift._graph.ir import Graph, Node
 from tensorlift._graph.model import Model
-from tensorlift._graph.session import Request, Response, RunError, Session
+from tensorlift._graph.session import Request, Response, Run, RunError, Session
 from tensorlift._graph.source import Source
 from tensorlift._graph.types import Array
 from tensorlift._records.report import OutputCheck, SignatureCheck, Verification
@@ -84,20 +84,21 @@ class Reference:
         return [(c.request, c.answer) for c in calls if not isinstance(c.answer, RunError)]
 
     def check(
-        self, model: Model, session: Session, tolerance: float, scratch: Path
+        self, model: Model, run: Run, tolerance: float, scratch: Path, *, elsewhere: bool = False
     ) -> Verification:
-        """Compare a fresh load of `model` with the original."""
+        """Compare a fresh load of `model`, which may run `elsewhere` than in TensorFlow."""
         tallies = {name: _Tally(problems=self._interface(model, name)) for name in self._names}
         unusable = {name for name, tally in tallies.items() if tally.problems}
         if unusable & self.changes_state:  # The others would not see the same state.
             unusable = set(tallies)
-        with contextlib.closing(TieJudge(self._source.model, model, tolerance, scratch)) as ties:
+        ties = TieJudge(self._source.model, model, tolerance, scratch, elsewhere)
+        with contextlib.closing(ties):
             for call in self._calls:
                 tally = tallies[call.signature]
                 # Once a signature has failed, only calls that change state still matter.
                 failed = len(tally.problems) >= _MAX_PROBLEMS and not self.changes_state
                 if call.signature not in unusable and not failed:
-                    answer = _answer(session, call.signature, call.request)
+                    answer = _answer(run, call.signature, call.request)
                     self._judge(call, answer, tally, ties, tolerance)
         checks = tuple(self._summary(name, tally) for name, tally in tallies.items())
         return Verification(not any(check.problems for check in checks), tolerance, checks)
@@ -109,7 +110,7 @@ class Reference:
     def _play(self, session: Session, sequence: Sequence[tuple[str, Request]]) -> list[_Call]:
         with self._source.load() if self.changes_state else contextlib.nullcontext(session) as load:
             calls = [
-                _Call(name, request, _answer(load, name, request)) for name, request in sequence
+                _Call(name, request, _answer(load.run, name, request)) for name, request in sequence
             ]
         return [c for c in calls if not (isinstance(c.answer, RunError) and c.answer.timed_out)]
 
@@ -220,9 +221,9 @@ def first_problem(verification: Verification) -> str | None:
     return next(found, None)
 
 
-def _answer(session: Session, signature: str, request: Request) -> Response | RunError:
+def _answer(run: Run, signature: str, request: Request) -> Response | RunError:
     try:
-        return session.run(signature, request, TIMEOUT)
+        return run(signature, request, TIMEOUT)
     except RunError as error:
         return error.with_traceback(None)
 

@@ -47,7 +47,10 @@ class NearTie:
 class TieJudge:
     """Judges the differences between two models. Its probes are loaded when first needed."""
 
-    def __init__(self, original: Model, other: Model, tolerance: float, scratch: Path) -> None:
+    def __init__(
+        self, original: Model, other: Model, tolerance: float, scratch: Path, elsewhere: bool
+    ) -> None:
+        self._elsewhere = elsewhere
         self._models, self._tolerance, self._scratch = (original, other), tolerance, scratch
         self._probes: dict[tuple[str, str], list[Session]] = {}
         self._stack = contextlib.ExitStack()
@@ -67,7 +70,8 @@ class TieJudge:
             ours, theirs = (list(probe.run("floats", feeds).values()) for probe in probes)
             error = max(min((relative_error(a, b) for b in theirs), default=math.inf) for a in ours)
             # Equal floats make equal choices. But a probe is neither compiled nor batched.
-            if error > self._tolerance or not (error or _runs_otherwise(self._models[1])):
+            may_differ = error or self._elsewhere or _runs_otherwise(self._models[1])
+            if error > self._tolerance or not may_differ:
                 return None
             shaken = (probes[0].run("shaken", feeds).popitem()[1] for _ in range(_SHAKES))
             agreement = self._agreement(expected, actual, shaken)

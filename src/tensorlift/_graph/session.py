@@ -8,7 +8,8 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from tensorlift._graph.write import write_model
 
 Request = Mapping[str, Array]
 Response = dict[str, Array]
+Run = Callable[[str, Request, float], Response]  # Takes a signature's name, and a timeout.
 
 
 class RunError(Exception):
@@ -97,9 +99,40 @@ class Session:
             fetches = [name for name in outputs.values() if name not in feeds]
             options = CallableOptions(feed=feeds, fetch=fetches)
             options.run_options.timeout_in_ms = round(timeout * 1000)
-            self._calls[key] = make_callable(self._session, options) if fetches else lambda *_: []
+            self._calls[key] = self._callable(options)
         call, values = self._calls[key], list(feeds.values())
         return lambda: call(*values)
+
+    def function(
+        self, signature: str, keys: Iterable[str] | None = None, *, here: bool = False
+    ) -> Callable[[Sequence[Array]], list[Array]]:
+        """From C-ordered arrays for `keys`, by default all, to the outputs. Raises RunError.
+
+        With `here`, the ops run one by one on the caller's thread.
+        """
+        inputs, outputs = self._signatures[signature]
+        feeds = [inputs[key] for key in (inputs if keys is None else keys)]
+        fetches = list(dict.fromkeys(name for name in outputs.values() if name not in feeds))
+        order = [[*fetches, *feeds].index(name) for name in outputs.values()]
+        options = CallableOptions(feed=feeds, fetch=fetches)
+        options.run_options.inter_op_thread_pool = -1 if here else 0
+        key, calls, lock = (signature, *feeds, here), self._calls, threading.Lock()
+
+        def run(arrays: Sequence[Array]) -> list[Array]:
+            try:
+                if key not in calls:  # Only now, since a fallback may never be needed.
+                    with lock:
+                        if key not in calls:
+                            calls[key] = self._callable(options)
+                results = [*calls[key](*arrays), *arrays]
+            except (tf.errors.OpError, UnicodeDecodeError) as error:
+                raise RunError(error) from error
+            return [x if type(x := results[i]) is np.ndarray else _array(x) for i in order]
+
+        return run
+
+    def _callable(self, options: Any) -> Any:
+        return make_callable(self._session, options) if options.fetch else lambda *_: []
 
     @contextlib.contextmanager
     def remembering(self) -> Iterator[None]:
@@ -126,15 +159,21 @@ class Session:
             raise RunError(error) from error
         inputs, outputs = self._signatures[signature]
         fed = {inputs[key]: value for key, value in request.items()}
-        return {k: self._own(fed[n] if n in fed else next(results)) for k, n in outputs.items()}
+        return {
+            k: self.comparable(fed[n] if n in fed else next(results)) for k, n in outputs.items()
+        }
 
-    def _own(self, result: Any) -> Array:
+    def comparable(self, result: Any) -> Array:
         """A copy, since a result may be the very buffer of a variable that later calls change."""
-        array = np.array(result, object if isinstance(result, bytes) else None)
+        array = _array(result)
         if array.dtype == object and self._assets:  # An asset's path depends on where the model is.
             items = [item.replace(self._assets, b"assets") for item in array.flat]
             return np.array(items, object).reshape(array.shape)
         return array
+
+
+def _array(result: Any) -> Array:
+    return np.array(result, object if isinstance(result, bytes) else None)
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import importlib
 import io
 import os
@@ -42,6 +43,10 @@ class Source:
     meta_graph: Any
     model: Model
     other_tags: Sequence[str]
+
+    def serving_only(self, name: str) -> Source:
+        model = dataclasses.replace(self.model, signatures={name: self.model.signatures[name]})
+        return dataclasses.replace(self, model=model)
 
     def load(self, threads: int | None = None, gpu: bool = False) -> Session:
         """A fresh load of the files as they are, untouched by our reader and writer."""

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from tensorlift._graph.editor import Editor
+from tensorlift._graph.editor import Editor, value
 from tensorlift._graph.ir import apply, constant
 from tensorlift._passes._linear import Linear
 
@@ -26,4 +26,14 @@ def run(editor: Editor) -> None:
         if kernel.size >= _MIN_WEIGHTS and kernel.shape[1] >= kernel.shape[0]:
             weight = constant(np.ascontiguousarray(kernel.T), name=node.inputs[1].node.name)
             product = apply("MatMul", weight, node.inputs[0], name=node.name, transpose_b=True)
+            editor.replace(node, apply("Transpose", product, constant([1, 0])))
+
+
+def undo(editor: Editor) -> None:
+    """For an engine that prepares weights only where they are on the right."""
+    for node in editor.nodes("MatMul"):
+        kernel = value(node.inputs[0])
+        if kernel is not None and node.attrs["transpose_b"] and not node.attrs["transpose_a"]:
+            weight = constant(np.ascontiguousarray(kernel.T), name=node.inputs[0].node.name)
+            product = apply("MatMul", node.inputs[1], weight, name=node.name)
             editor.replace(node, apply("Transpose", product, constant([1, 0])))

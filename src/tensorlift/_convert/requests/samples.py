@@ -96,10 +96,17 @@ def is_image(path: str) -> bool:
     return path.lower().endswith(_IMAGE_SUFFIXES)
 
 
-def stream(path: str, arrays: ArrayReader | None = None) -> Iterator[Item]:
-    """The records of one file, as they are read. `arrays` reads NumPy's formats in its own way."""
+def stream(
+    path: str, arrays: ArrayReader | None = None, watch: Callable[[IO[bytes]], None] | None = None
+) -> Iterator[Item]:
+    """The records of one file, as they are read.
+
+    `arrays` reads NumPy's formats in its own way, and `watch` is handed the open file.
+    """
     try:
         with storage.open_file(path) as stored:
+            if watch:
+                watch(stored)
             zipped = _peek(stored).startswith(b"\x1f\x8b\x08")
             file = cast(IO[bytes], gzip.GzipFile(fileobj=stored)) if zipped else stored
             start = _peek(file)

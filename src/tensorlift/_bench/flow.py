@@ -1,0 +1,138 @@
+"""Make requests for the first model, and have the models answer them in turns."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from tensorlift._bench.process import Held, Process
+from tensorlift._bench.settings import SERVER, SINGLE_STREAM, Trial
+from tensorlift._convert.bench import opened, set_up
+from tensorlift._convert.compare import relative_error
+from tensorlift._convert.options import REDUCED, Options
+from tensorlift._errors import InputError
+from tensorlift._graph.session import Request, Response
+from tensorlift._graph.source import Source, check_safe_to_run
+from tensorlift._graph.types import Array
+from tensorlift._records.measurement import Benchmark, Contender, Measurement, ScenarioRun, Spread
+from tensorlift._serve.model import pick_signature
+
+_ROUNDS = 7
+_SERVER_LOAD = 0.5  # Of the slower model's throughput.
+
+
+def bench(paths: Sequence[str], options: Options, trial: Trial) -> Benchmark:
+    with contextlib.ExitStack() as stack:
+        sources = [stack.enter_context(opened(path, options)) for path in paths]
+        name = pick_signature(sources[0].model.signatures)
+        sources = [_alike(source, sources[0], name, options) for source in sources]
+        requests, notes = _requests(sources[0], name, options)
+        theirs = dataclasses.replace(
+            options, signatures=(name,), inputs=None, outputs=None, progress=None
+        )
+        count = max(len(sources), len(trial.engines))
+        processes, models, answers = [], [], []
+        for source, engine in itertools.islice(
+            zip(itertools.cycle(sources), itertools.cycle(trial.engines)), count
+        ):
+            options.say(f"Loading {source.path} as {engine}")
+            process = stack.enter_context(contextlib.closing(Process(source.path, options.threads)))
+            seconds, answer = process.ask(Held.load, source.folder, name, engine, theirs, requests)
+            models.append(Contender(source.path, engine, seconds, process.ask(Held.peak_memory)))
+            processes.append(process)
+            answers.append(answer)
+        if answers[1:] and _differ(*answers):
+            notes.append("The two gave different first answers. `verify` compares them in full.")
+        measurements: list[Measurement] = []
+        runs: list[ScenarioRun] = []
+        crowds = [1] if trial.scenario == SINGLE_STREAM else trial.clients
+        for size, clients in itertools.product(requests, crowds):
+            options.say(f"Measuring batch {size} with {clients} client{'s' * (clients > 1)}")
+            if trial.scenario:
+                runs += _under_loadgen(processes, size, clients, trial)
+            else:
+                measurements += _in_turns(processes, size, clients, trial.seconds)
+    if trial.scenario:
+        notes.append("LoadGen made the load. This is no official MLPerf result.")
+    return Benchmark(name, tuple(models), tuple(measurements), tuple(runs), tuple(notes))
+
+
+def _alike(source: Source, first: Source, name: str, options: Options) -> Source:
+    wanted, other = first.model.signatures[name].feeds, source.model.signatures.get(name)
+    if other is None or other.feeds.keys() != wanted.keys():
+        raise InputError(
+            f"{source.path} has no signature {name} that takes {', '.join(wanted)}, so the two "
+            "cannot get the same requests. Measure each by itself."
+        )
+    source = source.serving_only(name)
+    if not options.allow_unsafe:
+        check_safe_to_run(source)
+    return source
+
+
+def _requests(source: Source, name: str, options: Options) -> tuple[dict[int, Request], list[str]]:
+    with set_up(source, options) as made:
+        cases = made.cases[name]
+    if not cases.tuning:
+        raise InputError(f"{name} cannot be measured: {cases.failure}. Give --samples.")
+    refused = (size for size in options.batch_sizes if size not in cases.tuning)
+    return cases.tuning, [f"The model refuses a batch of {size}." for size in refused]
+
+
+def _differ(first: Response, second: Response) -> bool:
+    errors = (relative_error(first[key], second[key]) for key in first)
+    return first.keys() != second.keys() or any(error > REDUCED for error in errors)
+
+
+def _in_turns(
+    processes: Sequence[Process], size: int, clients: int, seconds: float
+) -> Iterator[Measurement]:
+    """Short turns, in an order that alternates, so that drift hits all alike."""
+    turn = seconds / _ROUNDS
+    latencies: list[list[float]] = [[] for _ in processes]
+    rates = np.zeros((len(processes), _ROUNDS))
+    for process in processes:
+        process.ask(Held.peak_memory)
+        process.ask(Held.turn, size, clients, turn)  # To warm up.
+    for round_ in range(_ROUNDS):
+        for index in range(len(processes))[:: -1 if round_ % 2 else 1]:
+            own, rates[index, round_] = processes[index].ask(Held.turn, size, clients, turn)
+            latencies[index] += own
+    for index, process in enumerate(processes):
+        p50, p90, p99 = (1e3 * np.percentile(latencies[index], (50, 90, 99))).tolist()
+        yield Measurement(
+            *(index, size, clients, len(latencies[index]), p50, p90, p99),
+            rows_per_second=_spread(size * rates[index]),
+            peak_memory_bytes=process.ask(Held.peak_memory),
+            speedup=_spread(rates[index] / rates[0]) if index else None,
+        )
+
+
+def _spread(values: Array) -> Spread:
+    return Spread(*np.percentile(values, (50, 25, 75)).tolist())
+
+
+def _under_loadgen(
+    processes: Sequence[Process], size: int, clients: int, trial: Trial
+) -> Iterator[ScenarioRun]:
+    rates = []
+    for process in processes:
+        process.ask(Held.turn, size, clients, 0)
+        rates.append(process.ask(Held.turn, size, clients, min(1, trial.seconds / 2))[1])
+    target = (trial.rate or _SERVER_LOAD * min(rates)) if trial.scenario == SERVER else None
+    for index, (process, rate) in enumerate(zip(processes, rates, strict=True)):
+        process.ask(Held.peak_memory)
+        figures = process.ask(Held.scenario, size, trial, clients, target or rate)
+        yield ScenarioRun(
+            model=index,
+            scenario=trial.scenario or "",
+            batch_size=size,
+            clients=clients,
+            target_per_second=target,
+            peak_memory_bytes=process.ask(Held.peak_memory),
+            **figures,
+        )

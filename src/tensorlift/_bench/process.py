@@ -1,0 +1,130 @@
+"""Hold one model in a process of its own, so that its memory and its start are its own."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import pickle
+import re
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from tensorlift._bench import loadgen
+from tensorlift._bench.clients import closed_loop
+from tensorlift._bench.settings import STORED, Trial
+from tensorlift._convert.options import Options
+from tensorlift._errors import InputError, TensorliftError
+from tensorlift._graph.meta_graph import read_meta_graph
+from tensorlift._graph.session import Request, Response, RunError, Session
+from tensorlift._graph.source import import_ops
+from tensorlift._serve import loading
+from tensorlift._serve.settings import Serving
+
+
+class Held:
+    """The model's side. Each method is one question from `Process`."""
+
+    def load(
+        self,
+        folder: Path,
+        name: str,
+        engine: str,
+        options: Options,
+        requests: Mapping[int, Request],
+    ) -> tuple[float, Response]:
+        """The time to the first answer, and that answer."""
+        import_ops(options.imports)
+        start = time.perf_counter()
+        self._calls: dict[int, Callable[[], object]]
+        first = next(iter(requests.values()))
+        if engine == STORED:
+            session = Session(folder, read_meta_graph(folder, options.tags)[0], options.threads)
+            answer = session.run(name, first)
+            function = session.function(name, first)
+            self._calls = {
+                size: functools.partial(function, [request[key].copy() for key in first])
+                for size, request in requests.items()
+            }
+        else:
+            signature = loading.load(str(folder), options, Serving(engine)).signatures[name]
+            answer = signature(**first)
+            # Unpickled arrays have types of their own, which would be converted on each call.
+            self._calls = {
+                size: functools.partial(
+                    signature, **{k: x.astype(x.dtype.type) for k, x in r.items()}
+                )
+                for size, r in requests.items()
+            }
+        return time.perf_counter() - start, answer
+
+    def turn(self, size: int, clients: int, seconds: float) -> tuple[list[float], float]:
+        return closed_loop(self._calls[size], clients, seconds)
+
+    def scenario(self, size: int, trial: Trial, clients: int, rate: float) -> dict[str, Any]:
+        return loadgen.run(self._calls[size], trial, clients, rate)
+
+    def peak_memory(self) -> int:
+        """Since the last question, on Linux. Elsewhere, since the start."""
+        try:
+            peak = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
+        except (OSError, IndexError):
+            import resource
+
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        with contextlib.suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")
+        return int(peak) << 10
+
+
+class Process:
+    """Our side. The two exchange pickles over a private pipe."""
+
+    def __init__(self, path: str, threads: int | None) -> None:
+        self._path = path
+        own_pools = {"TF_OVERRIDE_GLOBAL_THREADPOOL": "1"} if threads else {}
+        self._child = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env={**os.environ, **own_pools},
+        )
+
+    def ask(self, method: Callable[..., Any], *arguments: object) -> Any:
+        assert self._child.stdin and self._child.stdout  # noqa: PT018
+        try:
+            pickle.dump((method.__name__, arguments), self._child.stdin)
+            self._child.stdin.flush()
+            problem, result = pickle.load(self._child.stdout)
+        except (BrokenPipeError, EOFError):
+            problem = f"its process ended with {self._child.wait()}, perhaps for lack of memory"
+        if problem:
+            raise InputError(f"Cannot measure {self._path}: {problem}")
+        return result
+
+    def close(self) -> None:
+        with contextlib.suppress(BrokenPipeError), self._child:
+            self._child.terminate()
+
+
+def _serve() -> None:
+    answers, held = os.fdopen(os.dup(1), "wb"), Held()
+    os.dup2(2, 1)  # A model may print.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # Its temporary files are then removed.
+    with contextlib.suppress(EOFError, KeyboardInterrupt):
+        while True:
+            name, arguments = pickle.load(sys.stdin.buffer)
+            try:
+                pickle.dump((None, getattr(held, name)(*arguments)), answers)
+            except (RunError, TensorliftError) as error:
+                pickle.dump((str(error), None), answers)
+            answers.flush()
+
+
+if __name__ == "__main__":
+    _serve()

@@ -1,0 +1,54 @@
+"""What the user asked of `bench`, checked once. This needs no TensorFlow."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tensorlift._environment import require
+from tensorlift._errors import InputError
+from tensorlift._serve.settings import ENGINES, MAX_PENDING, Serving
+
+STORED = "stored"
+SINGLE_STREAM, SERVER, OFFLINE = SCENARIOS = ("single-stream", "server", "offline")
+_LONGEST = 86_400
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The arguments of `bench` that `convert` does not have.
+
+    Attributes:
+        engines: One for all models, or one for each.
+    """
+
+    engines: Sequence[str]
+    clients: Sequence[int]
+    seconds: float
+    scenario: str | None
+    rate: float | None
+    latency_ms: float
+
+    def __post_init__(self) -> None:
+        known = (STORED, *ENGINES)
+        if not 0 < len(self.engines) <= 2 or not set(self.engines) <= set(known):
+            raise InputError(f"--engine takes one or two of: {', '.join(known)}")
+        for engine in set(self.engines) - {STORED}:
+            Serving(engine)
+        if not self.clients or not all(0 < count <= MAX_PENDING for count in self.clients):
+            raise InputError(f"--clients takes numbers from 1 to {MAX_PENDING}, as in 1,8,32.")
+        for flag, number, most in (
+            ("--seconds", self.seconds, _LONGEST),
+            ("--rate", 1 if self.rate is None else self.rate, 1e7),
+            ("--latency-ms", self.latency_ms, _LONGEST * 1e3),
+        ):
+            if not 0 < number <= most:
+                raise InputError(f"{flag} takes a number above 0, and up to {most:,.0f}.")
+        if self.scenario not in (None, *SCENARIOS):
+            raise InputError(
+                f"--scenario is {self.scenario!r}. Choose from: {', '.join(SCENARIOS)}"
+            )
+        if self.rate and self.scenario != SERVER:
+            raise InputError("--rate is for --scenario server.")
+        if self.scenario:
+            require("mlperf_loadgen", "loadgen", "--scenario")

@@ -1,0 +1,57 @@
+"""`tensorlift bench`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Annotated
+
+from typer import Argument, Option
+
+from tensorlift import _api
+from tensorlift._bench.settings import SCENARIOS, STORED, Trial
+from tensorlift._cli import flags, output
+from tensorlift._records.measurement import Benchmark
+from tensorlift._report.running import show_benchmark
+from tensorlift._serve.settings import ENGINES
+
+_ENGINE = f"{STORED}, as in TF Serving, or {', '.join(ENGINES)}. Two, as in stored,auto, compare."
+
+
+def bench(
+    model: flags.Model,
+    other: Annotated[str | None, Argument(help="A model to compare with it.")] = None,
+    engine: Annotated[str, Option(help=_ENGINE)] = STORED,
+    batch_sizes: flags.BatchSizes = "1",
+    clients: Annotated[str, Option(help="How many call at once, such as 1,8,32.")] = "1",
+    seconds: Annotated[float, Option(help="For each model, batch size and number of clients.")] = 3,
+    scenario: Annotated[
+        str | None, Option(help=f"Run under MLPerf's LoadGen: {', '.join(SCENARIOS)}.")
+    ] = None,
+    rate: Annotated[
+        float | None, Option(help="The server's calls a second. [default: half of what it can do]")
+    ] = None,
+    latency_ms: Annotated[float, Option(help="The server's bound on the 99th percentile.")] = 100,
+    signature: flags.Signature = None,
+    tags: flags.Tags = None,
+    inputs: flags.Inputs = None,
+    outputs: flags.Outputs = None,
+    samples: flags.Samples = None,
+    threads: Annotated[int | None, Option(help="For each model. [default: all cores]")] = None,
+    imports: flags.Imports = None,
+    allow_unsafe: flags.AllowUnsafe = False,
+    as_json: flags.Json = False,
+    debug: flags.Debug = False,
+) -> None:
+    """Measure latency, throughput, the first answer and memory. Two models take turns."""
+    given = {**locals(), "signatures": signature}
+
+    def job(progress: Callable[[str], None]) -> Benchmark:
+        parsed = flags.keywords(given)
+        options = _api.options_from({**parsed, "progress": progress})
+        engines = [name.strip() for name in engine.split(",")]
+        trial = Trial(engines, parsed["clients"], seconds, scenario, rate, latency_ms)
+        from tensorlift._bench import flow
+
+        return flow.bench([model, *filter(None, [other])], options, trial)
+
+    output.run(job, show_benchmark, as_json=as_json, debug=debug)

@@ -1,0 +1,41 @@
+"""Run a stage under TensorFlow's own XLA."""
+
+from __future__ import annotations
+
+import contextlib
+
+import numpy as np
+
+from tensorlift._engines.base import Program, Task
+from tensorlift._graph import ops, types
+from tensorlift._graph.session import RunError
+from tensorlift._lowering.guard import Guard
+from tensorlift._planner.support import Support, judge
+from tensorlift._targets.tracing import RefusedError
+
+
+def compile_stage(task: Task, guard: Guard) -> Program:
+    """XLA compiles for whatever shape it is given, so the caller must keep to the guard's."""
+    support = judge(task.body, task.varying, nested=True)
+    for node, why in support.reasons.items():
+        raise RefusedError("XLA", f"{node.op} is not safe there: {why}")
+    if not _may_not_end(support):
+        dtypes = [tensor.dtype for tensor in task.body.parameters]
+        zeros = [
+            guard.array(port, dtype)
+            if port in guard.values
+            else np.zeros(shape, types.to_numpy(dtype))
+            for port, (shape, dtype) in enumerate(zip(guard.shapes, dtypes, strict=True))
+        ]
+        with contextlib.suppress(RunError):  # Now, and not on the first request.
+            task.compiled(zeros)
+    return task.compiled
+
+
+def _may_not_end(support: Support) -> bool:
+    """Whether made-up inputs could keep a loop going."""
+    return any(
+        (node.op == ops.WHILE and inner.steered) or _may_not_end(inner)
+        for node, bodies in support.bodies.items()
+        for inner in bodies
+    )

@@ -1,0 +1,1 @@
+"""`predict`: run files through a model, in parts that outlive a killed run."""

@@ -1,0 +1,107 @@
+"""Find the inputs, answer the chunks that no earlier run has, and join the parts."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import time
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+
+from tensorlift._convert.bench import opened
+from tensorlift._convert.options import Options
+from tensorlift._convert.requests.fit import Fitter, MisfitError
+from tensorlift._convert.requests.samples import Sample
+from tensorlift._environment import require
+from tensorlift._errors import InputError
+from tensorlift._graph.source import Source, check_safe_to_run
+from tensorlift._graph.types import Shape
+from tensorlift._predict import inputs, parts
+from tensorlift._predict.inputs import Group
+from tensorlift._predict.parts import Part, Parts
+from tensorlift._predict.worker import Job, Worker, read_image
+from tensorlift._records.prediction import Prediction
+from tensorlift._serve.choices import model_digest
+from tensorlift._serve.model import pick_signature
+from tensorlift._serve.settings import Serving
+
+_SAMPLES = 4
+
+Answered = tuple[Part, bytes, float]  # With the chunk's share of the files.
+
+
+def predict(
+    model: str,
+    paths: Sequence[str],
+    output: str,
+    options: Options,
+    serving: Serving,
+    *,
+    ray: str | None,
+    workers: int | None,
+    advance: Callable[[float, int], None],
+) -> Prediction:
+    """`advance` is told what share of the work is done, and how many records that is."""
+    start = time.perf_counter()
+    if ray:
+        require("ray", "ray", "--ray")
+    elif workers:
+        raise InputError("--workers is for --ray. One process already uses all the cores.")
+    parts.check_output(output, options.overwrite)
+    groups = inputs.find(paths, [output, parts.folder_for(output)])
+    with opened(model, options) as source:
+        if not options.allow_unsafe:
+            check_safe_to_run(source)
+        name = pick_signature(source.model.signatures)
+        source = source.serving_only(name)
+        fitter = Fitter(source.model.signatures[name])
+        declared = {key: node.attrs["shape"] for key, node in fitter.inputs.items()}
+        identity = {"model": model_digest(source.folder), "signature": name}
+        kept = Parts(output, {**identity, "input": inputs.digest(groups)}, options.overwrite)
+        resumed = records = sum(part.records for part in kept.done.values())
+        todo = {index: group for index, group in enumerate(groups) if not kept.is_whole(index)}
+        if todo:
+            only = dataclasses.replace(options, signatures=(name,))
+            job = Job(source.path, name, only, serving, _samples(groups[0], declared, fitter))
+            if ray:
+                from tensorlift._predict.on_ray import answer_on_ray
+
+                answers = answer_on_ray(job, todo, set(kept.done), declared, ray, workers)
+            else:
+                answers = _answer_here(job, source, todo, kept.done, declared)
+            files = sum(map(len, groups))
+            done = float(files - sum(map(len, todo.values())))
+            with contextlib.closing(answers):
+                for part, lines, share in answers:
+                    records += 0 if (part.group, part.number) in kept.done else part.records
+                    kept.add(part, lines)
+                    advance(min(1.0, (done := done + share) / files), records)
+    assert all(map(kept.is_whole, todo)), "a chunk was lost"
+    first_error = next(kept.errors(), None)
+    options.say(f"Writing {output}")
+    kept.publish()
+    errors = sum(part.errors for part in kept.done.values())
+    return Prediction(output, records, errors, resumed, time.perf_counter() - start, first_error)
+
+
+def _samples(group: Group, declared: Mapping[str, Shape], fitter: Fitter) -> list[Sample]:
+    def fitting() -> Iterator[Sample]:
+        for given in next(inputs.chunks(0, group, declared)).items:
+            item = read_image(given) if isinstance(given, str) else given
+            with contextlib.suppress(MisfitError):
+                if isinstance(item, Sample) and fitter.request(item):
+                    yield dataclasses.replace(item, signature=None)
+
+    return list(itertools.islice(fitting(), _SAMPLES))
+
+
+def _answer_here(
+    job: Job,
+    source: Source,
+    todo: Mapping[int, Group],
+    done: Collection[tuple[int, int]],
+    declared: Mapping[str, Shape],
+) -> Generator[Answered]:
+    with contextlib.closing(Worker(job, source)) as worker:
+        for chunk in inputs.missing(todo, done, declared):
+            yield *worker.answer(chunk), chunk.share

@@ -1,0 +1,113 @@
+"""Find the input files, and cut their records into chunks that are the same on every run."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+import itertools
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import IO, Any
+
+from tensorlift import storage
+from tensorlift._convert.requests.samples import Broken, Item, files_in, is_image, stream
+from tensorlift._errors import InputError
+from tensorlift._graph.types import Shape
+from tensorlift._predict.arrays import read_rows
+from tensorlift.storage._paths import is_within, local_path
+
+# Chunks start small, so that a slow model soon has work saved, and grow, so that parts stay few.
+_FIRST_RECORDS, _MOST_RECORDS, _MOST_BYTES = 32, 4096, 16 << 20
+_IMAGES = 128
+_SNIFFED = 1 << 16
+
+Group = tuple[str, ...]  # One file of records, or a run of images.
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Records that are answered, and saved, together.
+
+    Attributes:
+        group: The number of the files that it is from.
+        items: An image is given as its path, and is read by whoever answers it.
+        share: How many files' worth it is, for the progress bar.
+    """
+
+    group: int
+    number: int
+    last: bool
+    items: Sequence[Item | str]
+    share: float
+
+
+def find(inputs: Sequence[str], ours: Sequence[str]) -> list[Group]:
+    """The files in order. Folders and patterns never match `ours`, the paths that are written."""
+    files: list[str] = []
+    for given in inputs:
+        if not storage.exists(given):
+            found, lack = storage.glob(given), "does not exist, and as a pattern it matches no file"
+        elif storage.is_dir(given):
+            found, lack = files_in(given), "holds no images, TFRecord, JSON Lines or .npz files"
+        else:
+            found, lack = [given], "is where the results go"
+        kept = [f for f in found if is_image(f) or not any(is_within(f, path) for path in ours)]
+        if not kept:
+            raise InputError(f"The input {given} {lack}. Check the path.")
+        files += kept
+    groups: list[Group] = []
+    for images, run in itertools.groupby(files, is_image):
+        names, step = tuple(run), _IMAGES if images else 1
+        groups += [names[start : start + step] for start in range(0, len(names), step)]
+    return groups
+
+
+def digest(groups: Sequence[Group]) -> str:
+    """Changes with the list of files, and with any sign that a file of records has changed."""
+    hashed = hashlib.sha256(repr(groups).encode(errors="backslashreplace"))
+    for path in (group[0] for group in groups if not is_image(group[0])):
+        local = local_path(path)
+        hashed.update(repr((storage.size(path), local and local.stat().st_mtime_ns)).encode())
+        with storage.open_file(path) as file:
+            hashed.update(file.read(_SNIFFED))
+    return hashed.hexdigest()
+
+
+def chunks(index: int, group: Group, declared: Mapping[str, Shape]) -> Iterator[Chunk]:
+    """`declared` has the signature's shapes, which tell a data set of arrays from one request."""
+    if is_image(group[0]):
+        yield Chunk(index, 0, True, group, len(group))
+        return
+    opened: list[IO[bytes]] = []
+    size, done, number, weight = max(1, storage.size(group[0])), 0.0, 0, 0
+    items: list[Item] = []
+    for item in stream(group[0], functools.partial(read_rows, declared), opened.append):
+        if len(items) == min(_FIRST_RECORDS << number // 2, _MOST_RECORDS) or weight > _MOST_BYTES:
+            position = done if opened[0].closed else opened[0].tell() / size
+            yield Chunk(index, number, False, items, position - done)
+            items, done, number, weight = [], position, number + 1, 0
+        items.append(item)
+        weight += 0 if isinstance(item, Broken) else _bytes(item.value)
+    yield Chunk(index, number, True, items, 1 - done)
+
+
+def _bytes(value: Any) -> int:
+    """About how much memory a value takes, if its lists are rectangular."""
+    if isinstance(value, Mapping):
+        return sum(map(_bytes, value.values()))
+    if isinstance(value, list):
+        return len(value) * _bytes(value[0]) if value else 0
+    return len(value) if isinstance(value, str | bytes) else getattr(value, "nbytes", 32)
+
+
+def missing(
+    groups: Mapping[int, Group], done: Collection[tuple[int, int]], declared: Mapping[str, Shape]
+) -> Iterator[Chunk]:
+    """The chunks that are not done. Each takes over the share of those skipped before it."""
+    skipped = 0.0
+    for chunk in (c for index, group in groups.items() for c in chunks(index, group, declared)):
+        skipped += chunk.share
+        if (chunk.group, chunk.number) not in done:
+            yield dataclasses.replace(chunk, share=skipped)
+            skipped = 0.0

@@ -1,0 +1,112 @@
+"""The same job on Ray Data: tasks cut the files into chunks, and actors answer them.
+
+Ray runs again whatever a dead worker had in hand. Only this process writes.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import os
+import pickle
+from collections.abc import Collection, Generator, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from tensorlift import _ray
+from tensorlift._errors import InputError
+from tensorlift._graph.types import Shape
+from tensorlift._predict import inputs
+from tensorlift._predict.inputs import Group
+from tensorlift._predict.parts import Part
+from tensorlift._predict.worker import Job, Worker
+from tensorlift._serve.settings import AUTO, JAX
+from tensorlift.storage._paths import canonical
+
+_THREADS = 4
+_RETRIES = 3  # A record that kills its process must not be tried for ever.
+_Batch = Mapping[str, Any]
+
+
+def answer_on_ray(
+    job: Job,
+    todo: Mapping[int, Group],
+    done: Collection[tuple[int, int]],
+    declared: Mapping[str, Shape],
+    address: str,
+    workers: int | None,
+) -> Generator[tuple[Part, bytes, float]]:
+    say, local = job.options.say, address == _ray.LOCAL
+    say("Starting Ray" if local else f"Joining Ray at {address}")
+    # Paths may be relative, and a worker's folder and HOME are not ours.
+    here = (os.getcwd(), os.environ.get("HOME") if local else None)
+    with _ray.connected(address, spare_cpus=1 + (workers or 0) * (job.options.threads or 1)) as ray:
+        from ray import data
+
+        resources = ray.cluster_resources()
+        cpus = (os.cpu_count() or 1) if local else max(1, int(resources.get("CPU", 0)) - 1)
+        gpus = int(resources.get("GPU", 0)) if job.serving.engine in (AUTO, JAX) else 0
+        threads = job.options.threads or max(1, min(_THREADS, cpus // (workers or gpus or 2)))
+        workers = workers or gpus or max(1, cpus // threads)
+        options = dataclasses.replace(job.options, threads=threads, progress=None)
+        job = dataclasses.replace(job, model=canonical(job.model), options=options)
+        logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+        context = data.DataContext.get_current()
+        context.enable_progress_bars = context.print_on_execution_start = False
+        context.target_max_block_size = 1  # Each chunk is handed on, and saved, by itself.
+
+        groups = [{"work": pickle.dumps(item)} for item in todo.items()]
+        chunks = data.from_items(groups, override_num_blocks=min(len(groups), 1024)).map_batches(
+            _read, batch_size=1, fn_args=(done, declared, here)
+        )
+        answers = chunks.map_batches(
+            _Actor,
+            batch_size=1,
+            fn_constructor_args=(pickle.dumps(job), here),
+            compute=data.ActorPoolStrategy(size=workers),
+            num_cpus=threads,
+            num_gpus=int(workers <= gpus),
+            max_restarts=-1,
+            max_task_retries=_RETRIES,
+        )
+        say(f"Loading the model on {workers} workers")
+        try:
+            for batch in answers.iter_batches(batch_size=None, prefetch_batches=0):
+                yield from map(pickle.loads, batch["work"])
+        except ray.exceptions.RayError as error:
+            raise InputError(
+                f"The job failed on Ray: {str(error).strip().splitlines()[-1][:300]} "
+                "Every worker must be able to read the model and the inputs. What is done is kept."
+            ) from error
+
+
+def _move_in(folder: str, home: str | None) -> None:
+    if os.path.isdir(folder):
+        os.chdir(folder)
+    if home:
+        os.environ["HOME"] = home
+
+
+def _packed(work: object) -> _Batch:
+    return {"work": np.array([pickle.dumps(work)], object)}
+
+
+def _read(
+    batch: _Batch,
+    done: Collection[tuple[int, int]],
+    declared: Mapping[str, Shape],
+    here: tuple[str, str | None],
+) -> Iterator[_Batch]:
+    _move_in(*here)
+    yield from map(_packed, inputs.missing(dict(map(pickle.loads, batch["work"])), done, declared))
+
+
+class _Actor:
+    def __init__(self, job: bytes, here: tuple[str, str | None]) -> None:
+        _move_in(*here)
+        self._worker = Worker(pickle.loads(job))
+
+    def __call__(self, batch: _Batch) -> Iterator[_Batch]:
+        for chunk in map(pickle.loads, batch["work"]):
+            yield _packed((*self._worker.answer(chunk), chunk.share))

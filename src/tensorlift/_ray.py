@@ -1,0 +1,66 @@
+"""Start or join a Ray cluster, with no telemetry and no probe of a cloud."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from tensorlift._errors import InputError
+
+LOCAL = "local"
+_QUIET = {"RAY_USAGE_STATS_ENABLED": "0"}
+# Or else Ray asks for its own address by routing to an outside one.
+_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+
+@contextlib.contextmanager
+def connected(address: str, spare_cpus: int = 0) -> Iterator[Any]:
+    """Yield the `ray` module. `local` starts a cluster on loopback, and ends it afterwards.
+
+    Workers of a local cluster start with a scratch HOME, and should set the real one again.
+    """
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_environment(_QUIET | (_LOOPBACK if address == LOCAL else {})))
+        import ray
+
+        settings: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+        home: dict[str, str] = {}
+        if address == LOCAL:
+            # Without this file it asks the cloud metadata address, even with statistics off.
+            home["HOME"] = stack.enter_context(tempfile.TemporaryDirectory(prefix="tensorlift-"))
+            Path(home["HOME"], "ray_bootstrap_config.yaml").write_text("{}")
+            cpus = (os.cpu_count() or 1) + spare_cpus
+            settings |= {
+                "_node_ip_address": "127.0.0.1",
+                "include_dashboard": False,
+                "num_cpus": cpus,
+            }
+        stack.callback(ray.shutdown)
+        try:
+            with _environment(home):
+                ray.init(address, **settings)
+        except (ConnectionError, ValueError) as error:
+            raise InputError(
+                f"Cannot reach Ray at {address}: {str(error).splitlines()[0]} "
+                "Check the address, or give --ray alone for a local cluster."
+            ) from error
+        yield ray
+
+
+@contextlib.contextmanager
+def _environment(settings: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in settings}
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value

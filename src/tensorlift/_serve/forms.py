@@ -1,0 +1,69 @@
+"""The forms in which a stage can run here, and how to compile each."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tensorlift._engines import jax, openvino, xla
+from tensorlift._engines.base import Program, Task
+from tensorlift._lowering.guard import Guard
+from tensorlift._serve.choices import PLAIN, XLA, Pick
+from tensorlift._serve.settings import JAX, OPENVINO, Serving
+from tensorlift._targets.tracing import RefusedError
+
+Form = tuple[str, str]  # A name and a precision.
+
+
+class Forms:
+    """Compiles each form of a stage at most once for a shape.
+
+    Attributes:
+        devices: JAX's, if it is to be used.
+    """
+
+    def __init__(self, serving: Serving, precision: str, threads: int | None) -> None:
+        self._serving, self._precision, self._threads = serving, precision, threads
+        self.devices: list[Any] = jax.local_devices(serving.insists) if serving.uses(JAX) else []
+        self._jax = jax.JaxEngine(self.devices)
+        self._programs: dict[tuple[object, ...], Program] = {}
+
+    @property
+    def accelerator(self) -> str | None:
+        return next((d.platform for d in self.devices if d.platform != "cpu"), None)
+
+    def candidates(self) -> list[Form]:
+        """A reduced precision is allowed where the conversion asked for it, and is not required."""
+        others = [OPENVINO] * self._serving.uses(OPENVINO) + [JAX] * bool(self.devices)
+        precisions = dict.fromkeys([self._precision, "float32"])
+        own = [] if self._serving.insists else [(XLA, "float32")]
+        return [(PLAIN, "float32"), *own, *((n, p) for n in others for p in precisions)]
+
+    def lanes(self, picks: list[Pick]) -> int:
+        """How many runs of a stage should be in hand at once."""
+        if all(pick.name != JAX for pick in picks):
+            return 1  # It has all the cores.
+        return len(self.devices) * (2 if self.accelerator else 1)  # The second one transfers.
+
+    def compile(self, task: Task, guard: Guard, pick: Pick) -> Program:
+        if pick.name == XLA:  # It lives in the task's session.
+            return xla.compile_stage(task, guard)
+        key = (task.body, repr(guard), pick.name, pick.precision)
+        if key not in self._programs:
+            try:
+                self._programs[key] = self._compile(task, guard, pick)
+            except RefusedError:
+                raise
+            except (
+                Exception
+            ) as error:  # A pass of ours, or the engine. TensorFlow can still run it.
+                raise RefusedError(pick.name, repr(error)) from error
+        return self._programs[key]
+
+    def forget(self) -> None:
+        """Let go of every program that no stage has taken."""
+        self._programs.clear()
+
+    def _compile(self, task: Task, guard: Guard, pick: Pick) -> Program:
+        if pick.name == JAX:
+            return self._jax.compile(task, guard, pick.precision)
+        return openvino.compile_stage(task, guard, pick.precision, self._threads)

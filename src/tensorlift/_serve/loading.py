@@ -1,0 +1,139 @@
+"""Open a model, recall or choose where its stages run, and put it together."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+
+from tensorlift._convert import manifest
+from tensorlift._convert.bench import opened, read_all_samples, set_up
+from tensorlift._convert.options import Options
+from tensorlift._convert.requests.fit import MisfitError, fit
+from tensorlift._convert.requests.samples import Sample
+from tensorlift._engines.base import Function
+from tensorlift._graph.source import Source, check_safe_to_run
+from tensorlift._graph.tensorflow import tf
+from tensorlift._serve.choices import SPLIT, Choices, Memory
+from tensorlift._serve.choosing import choose
+from tensorlift._serve.forms import Forms
+from tensorlift._serve.model import LoadedModel
+from tensorlift._serve.routing import by_size, describe, routes_of, signature_rows
+from tensorlift._serve.settings import JAX, Serving
+from tensorlift._serve.workshop import Assembly, Workshop
+from tensorlift._targets.tracing import RefusedError
+
+
+def load(
+    path: str,
+    options: Options,
+    serving: Serving,
+    samples: Sequence[Sample] | None = None,
+    source: Source | None = None,
+) -> LoadedModel:
+    """`samples` stand in for those that the options name, and `source` is the path, opened."""
+    with contextlib.ExitStack() as stack:
+        source = source or stack.enter_context(opened(path, options))
+        if not options.allow_unsafe:
+            check_safe_to_run(source)
+        samples = read_all_samples(options)[0] if samples is None else samples
+        made = manifest.read_conversion(source.folder)
+        sizes = tuple(sorted({*options.batch_sizes, *made.batch_sizes}))
+        tolerance = Options(precision=made.precision).allowed_error
+        options = dataclasses.replace(
+            options, batch_sizes=sizes, shapes=made.shapes, tolerance=tolerance
+        )
+        forms = Forms(serving, made.settings.precision, options.threads)
+        workshop = Workshop(
+            source, _planning(options, made, serving, forms), bool(made.length_buckets)
+        )
+        memory = Memory(
+            source.folder,
+            (tf.__version__, [(device.platform, device.device_kind) for device in forms.devices]),
+            (
+                serving.engine,
+                source.model.tags,
+                list(source.model.signatures),
+                sizes,
+                options.threads,
+            ),
+            (made, _shapes(source, samples)),
+        )
+        with memory.turn():
+            if not serving.retune and (choices := memory.recall()):
+                with contextlib.suppress(
+                    RefusedError
+                ):  # Something has changed that the key misses.
+                    return _finish(workshop, forms, choices, options, serving, stack)
+            with set_up(source, options, samples) as bench:
+                choices = choose(bench, workshop, forms, serving)
+            memory.keep(choices)
+        return _finish(workshop, forms, choices, options, serving, stack)
+
+
+def _planning(options: Options, made: Options, serving: Serving, forms: Forms) -> Options:
+    """For JAX on an accelerator, stages also take in the ops that it checks on the device."""
+    target = "gpu" if forms.accelerator or serving.engine == JAX else "cpu"
+    return Options(
+        target="tpu-v5e" if forms.accelerator == "tpu" else target,
+        batch_sizes=options.batch_sizes,
+        threads=options.threads,
+        shapes=made.shapes,
+        keep_on_host=made.keep_on_host,
+        max_stages=made.max_stages,
+    )
+
+
+def _shapes(source: Source, samples: Sequence[Sample]) -> list[object]:
+    """Those of the first sample for each signature, for which its stages are compiled."""
+    found: list[object] = []
+    for name, signature in source.model.signatures.items():
+        for sample in (sample for sample in samples if sample.signature in (None, name)):
+            with contextlib.suppress(MisfitError):
+                found.append({key: x.shape[1:] for key, x in fit(sample, signature)[0].items()})
+                break
+    return found
+
+
+def _finish(
+    workshop: Workshop,
+    forms: Forms,
+    choices: Choices,
+    options: Options,
+    serving: Serving,
+    stack: contextlib.ExitStack,
+) -> LoadedModel:
+    """The model takes over what `stack` holds."""
+    options.say("Loading")
+    model, functions = workshop.source.model, dict[str, Function]()
+    graphs = model.graphs().values()
+    assembly = Assembly(workshop, choices, {names[0]: choices[names[0]].routes for names in graphs})
+    stack.callback(assembly.close)
+    for name, *others in graphs:
+        choice, tolerance = choices[name], options.allowed_error
+        routes = routes_of(
+            assembly, name, choice, choice.routes, forms, tolerance, batching=serving.batching
+        )
+        rows = (
+            None if choice.whole.not_by_rows else signature_rows(workshop.graph(name), choice.whole)
+        )
+        lanes = 1
+        if SPLIT in routes:  # One more, whose host work overlaps the others' device work.
+            lanes = max(forms.lanes(found.picks) for found in choice.stages.values())
+            lanes += bool(choice.staying)
+        function = by_size(routes, choice, rows, lanes if serving.batching else 0)
+        functions |= dict.fromkeys([name, *others], function)
+    forms.forget()
+    placement = [
+        one for name, own in choices.items() for one in describe(name, own, serving.batching)
+    ]
+    row_outputs = {name: choice.row_outputs for name, choice in choices.items()}
+    return LoadedModel(
+        model,
+        functions,
+        placement,
+        row_outputs,
+        workshop.changes_state,
+        serving.max_pending,
+        stack.pop_all(),
+    )

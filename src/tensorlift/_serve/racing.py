@@ -1,0 +1,130 @@
+"""Time the forms of one stage against each other, at the sizes that matter."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping
+
+from tensorlift._convert import timing
+from tensorlift._engines.base import Arrays, Program, Task
+from tensorlift._graph.session import RunError
+from tensorlift._lowering.guard import Guard
+from tensorlift._lowering.rows import MixedRowsError
+from tensorlift._serve.choices import PLAIN, XLA, Found, Pick
+from tensorlift._serve.forms import Form, Forms
+from tensorlift._serve.settings import JAX
+from tensorlift._serve.stages import disagreement, rows_of
+from tensorlift._targets.tracing import RefusedError
+
+BUDGET = 0.3  # Seconds, for each entrant at each size.
+_SIZES = (1, 4, 16, 64, 256)
+_GAIN = 0.92  # A size that nobody asked for must cut the time of a row to this share.
+_LONGEST = 0.1  # Seconds. Nobody wants to wait for a longer batch.
+_HOPELESS = 1.75
+
+
+def climb(wanted: Collection[int], race: Callable[[int], Pick | None]) -> list[Pick]:
+    """A pick for each wanted number of rows, and for more while those make a row cheaper."""
+    picks: list[Pick] = []
+    growing = True
+    for size in sorted({*wanted, *_SIZES}):
+        best = min((pick.seconds / pick.size for pick in picks), default=None)
+        close = any(size < 2 * other and other < 2 * size for other in wanted)
+        if size in wanted or not best or (growing and not close and best * size < 2 * _LONGEST):
+            if pick := race(size):
+                gains = not best or pick.seconds / size < _GAIN * best
+                picks += [pick] if gains or size in wanted else []
+            growing = bool(pick) and gains
+    return picks
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:.3g} ms"
+
+
+class StageRace:
+    """Fills in a stage's picks. A form that is refused, wrong or far too slow drops out."""
+
+    def __init__(
+        self, task: Task, forms: Forms, insists: bool, tolerance: float, say: Callable[[str], None]
+    ) -> None:
+        self._task, self._forms, self._insists = task, forms, insists
+        self._tolerance, self._say = tolerance, say
+        self._out: dict[Form, str] = {}
+
+    def run(self, found: Found, inputs: Mapping[int, Arrays]) -> None:
+        """`inputs` are for the batch sizes that were asked for."""
+        try:
+            rows = rows_of(self._task, found)
+            counts = {count: x for x in inputs.values() if (count := rows.count(x))}
+            if not counts:
+                raise MixedRowsError("the sizes of its inputs differ from one request to the next")
+        except MixedRowsError as error:
+            found.not_by_rows = str(error)
+            guards = {seen.batch_size: seen.guard for seen in found.sightings}
+            picks = (self._race(size, guards[size], arrays) for size, arrays in inputs.items())
+            found.picks = [pick for pick in picks if pick]
+            return
+        most = max(counts)
+
+        def race(size: int) -> Pick | None:
+            arrays = rows.window(counts[most], 0, min(most, size), size)
+            return self._race(size, rows.guard(size), arrays)
+
+        found.picks = climb(counts, race)
+
+    def _race(self, size: int, guard: Guard, arrays: Arrays) -> Pick | None:
+        try:
+            expected = self._task.plain(arrays)
+        except RunError:
+            return None
+        entrants: dict[Form, Program] = {(PLAIN, "float32"): self._task.plain}
+        others = dict(self._entrants(size, guard, arrays, expected))
+        entrants = others if self._insists and others else entrants | others
+        calls = [functools.partial(program, arrays) for program in entrants.values()]
+        laps = timing.race(calls, BUDGET * len(calls))
+        # Each round's ratio to the first is steadier than the times.
+        times = {
+            form: laps[0].seconds / lap.speedup for form, lap in zip(entrants, laps, strict=True)
+        }
+        best = min(times, key=times.__getitem__)
+        results = [
+            f"{_label(form)} {milliseconds(times[form])}"
+            for form in sorted(times, key=times.__getitem__)
+        ]
+        left_out = [f"{_label(form)} is left out: {why}" for form, why in self._out.items()]
+        for form in others:
+            may_catch_up = form[0] == JAX and self._forms.accelerator
+            if times[form] > _HOPELESS * times[best] and not may_catch_up:
+                self._out[form] = f"it took {times[form] / times[best]:.1f} times as long at {size}"
+        asked = "it was asked for" if self._insists and others else "it is the fastest"
+        reason = "; ".join([f"{asked} ({', '.join(results)})", *left_out])
+        return Pick(size, best[0], times[best], reason, best[1])
+
+    def _entrants(
+        self, size: int, guard: Guard, arrays: Arrays, expected: Arrays
+    ) -> Iterator[tuple[Form, Program]]:
+        for form in self._forms.candidates()[1:]:
+            if form in self._out:
+                continue
+            self._say(f"{_label(form)} at batch {size}")
+            try:
+                if not (
+                    guard.values.keys() >= set(self._task.needed) and all(x.size for x in arrays)
+                ):
+                    raise RefusedError("a compiler", "its sizes are not known in advance")
+                program = self._forms.compile(
+                    self._task, guard, Pick(size, form[0], 0, "", form[1])
+                )
+                why = disagreement(expected, program(arrays), self._tolerance)
+            except (RefusedError, RunError, RuntimeError) as error:
+                why = str(error).strip().partition("\n")[0][:300]
+            if why:
+                self._out[form] = why
+            else:
+                yield form, program
+
+
+def _label(form: Form) -> str:
+    name = "tensorflow with XLA" if form[0] == XLA else form[0]
+    return name if form[1] == "float32" else f"{name} in {form[1]}"

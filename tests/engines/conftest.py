@@ -1,0 +1,15 @@
+import pytest
+from helpers import dense_model
+
+from tensorlift._serve import racing
+
+
+@pytest.fixture(autouse=True)
+def _only_the_sizes_asked_for(monkeypatch):
+    """Which further sizes pay is a matter of timing."""
+    monkeypatch.setattr(racing, "_SIZES", (1,))
+
+
+@pytest.fixture(scope="session")
+def dense(tmp_path_factory):
+    return dense_model(tmp_path_factory.mktemp("dense") / "m")

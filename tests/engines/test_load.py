@@ -1,0 +1,379 @@
+import json
+import os
+import subprocess
+import sys
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from helpers import (
+    Served,
+    assert_same,
+    convert,
+    dense_model,
+    export,
+    floats,
+    for_tpu,
+    spec,
+    v1,
+    v1_model,
+)
+
+import tensorlift
+from tensorlift import InputError, _environment
+from tensorlift._convert import timing
+from tensorlift._engines import jax, openvino
+from tensorlift._serve import racing, stages
+
+ENGINES = ["tensorflow", "openvino", "jax"]
+W = floats(64, 64) / 8
+
+
+def engines_of(model):
+    return {one.engine for one in model.placement}
+
+
+def assert_alike(path, model, requests, tolerance=1e-4):
+    """Both answer alike, or both refuse. Returns how many were answered."""
+    original, answered = Served(path), 0
+    for request in requests:
+        try:
+            expected = original(**request)
+        except tf.errors.OpError:
+            with pytest.raises(InputError, match="refuses"):
+                model(**request)
+        else:
+            assert_same(expected, model(**request), tolerance)
+            answered += 1
+    return answered
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The shapes that the other engines' programs have answered."""
+    seen = []
+    for program in (openvino._Program, jax._Program):
+
+        def counted(self, arrays, run=program.__call__):
+            results = run(self, arrays)
+            seen.extend([] if results is None else [arrays[0].shape])
+            return results
+
+        monkeypatch.setattr(program, "__call__", counted)
+    return seen
+
+
+@pytest.fixture(scope="module")
+def tagger(tmp_path_factory):
+    """Words to ids, a checked lookup, a network, and ids to labels."""
+    words = tf.lookup.KeyValueTensorInitializer(["a", "b", "far"], [0, 1, 7])
+    table = tf.lookup.StaticHashTable(words, 2)
+
+    def serve(word, x):
+        hidden = tf.nn.relu((x + tf.gather(floats(3, 64), table.lookup(word))) @ W)
+        scores = hidden @ floats(64, 3)
+        return {"label": tf.gather(["p", "q", "r"], tf.argmax(scores, 1)), "scores": scores, "x": x}
+
+    specs = spec(None, dtype=tf.string), spec(None, 64)
+    return export(tmp_path_factory.mktemp("tagger") / "m", serve, *specs, keep=[table])
+
+
+@pytest.mark.parametrize("engine", [*ENGINES, "auto"])
+def test_each_engine_gives_the_same_answers_and_refusals(tagger, engine, calls):
+    requests = [{"word": [b"a", b"b", b"?"] * n, "x": floats(3 * n, 64)} for n in (1, 2, 7)]
+    requests += [{"word": [b"b"], "x": floats(1, 64)}, {"word": [b"a"], "x": floats(0, 64)}]
+    requests += [{"word": [b"far"], "x": floats(1, 64)}, {"word": [b"a"], "x": floats(1, 5)}]
+    with tensorlift.load(tagger, engine=engine, batch_sizes=[1, 4]) as model:
+        calls.clear()
+        assert assert_alike(tagger, model, requests) == 5
+    if engine in ("openvino", "jax"):
+        assert engines_of(model) == {"tensorflow", engine}
+        assert set() < {shape[0] for shape in calls} <= {1, 4}
+    assert all(one.reason and str(one) for one in model.placement)
+    with pytest.raises(InputError, match="closed"):
+        model(**requests[0])
+
+
+def test_requests_are_taken_as_people_write_them(tagger):
+    model, x = tensorlift.load(tagger, engine="openvino"), floats(1, 64)
+    expected = model(word=np.array([b"a"], object), x=x)
+    for word in ("a", b"a", ["a"], np.array(["a"]), np.array([b"a"])):
+        assert_same(expected, model(word=word, x=x.tolist()))
+    wide = np.asfortranarray(np.repeat(x, 2, 0).astype(np.float64))
+    assert_same({"scores": expected["scores"]}, {"scores": model(word="a", x=wide)["scores"][:1]})
+    for request, message in (
+        ({"x": x}, "takes word, x, and was given x"),
+        ({"word": "a", "x": x, "y": x}, "was given word, x, y"),
+        ({"word": [1], "x": x}, "word takes strings"),
+        ({"word": "a", "x": [[1], [1, 2]]}, "differ in length"),
+    ):
+        with pytest.raises(InputError, match=message):
+            model(**request)
+    assert model.signatures["serving_default"].inputs["x"] == (np.float32, (None, 64))
+
+
+def test_an_answer_is_the_callers_own(dense):
+    model, x = tensorlift.load(dense, engine="openvino"), floats(1, 64)
+    first = model(x=x)["y"]
+    kept = first.copy()
+    model(x=-x)["y"][:] = 0
+    np.testing.assert_array_equal(first, kept)
+    np.testing.assert_array_equal(x, floats(1, 64))
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype", "why"),
+    [
+        (lambda x: tf.tanh(x @ W.astype(np.float64)), tf.float64, "no float64"),
+        (lambda x: tf.cast(x * x, tf.float32) @ W, tf.int32, "Mul on integers"),
+        (lambda x: tf.math.lgamma(tf.abs(x @ W) + 1) @ W, tf.float32, "OpenVINO refuses"),
+    ],
+)
+def test_a_stage_that_an_engine_refuses_falls_back(tmp_path, function, dtype, why):
+    path = export(tmp_path / "m", lambda x: function(x), spec(None, 64, dtype=dtype))
+    model = tensorlift.load(path, engine="openvino")
+    assert engines_of(model) == {"tensorflow"}
+    assert why in " ".join(one.reason for one in model.placement)
+    assert assert_alike(path, model, [{"x": (floats(2, 64) * 1e4).astype(dtype.as_numpy_dtype)}])
+
+
+def test_jax_keeps_64_bits(tmp_path):
+    def serve(x):
+        return tf.tanh(tf.cast(x * x % 7, tf.float64) @ W.astype(np.float64))
+
+    path = export(tmp_path / "m", serve, spec(None, 64, dtype=tf.int64))
+    model = tensorlift.load(path, engine="jax")
+    assert "jax" in engines_of(model)
+    assert assert_alike(path, model, [{"x": np.arange(64)[None] + 2**30}], tolerance=1e-12)
+
+
+def test_what_openvino_would_misread_goes_to_tensorflow(tmp_path, calls):
+    def serve(x, ids):
+        return tf.nn.relu((x + tf.cast(ids > 5, tf.float32)) @ W)
+
+    path = export(tmp_path / "m", serve, spec(None, 64), spec(None, 64, dtype=tf.int64))
+    model, original = tensorlift.load(path, engine="openvino"), Served(path)
+    x, ids = floats(1, 64), np.zeros((1, 64), np.int64)
+    calls.clear()
+    for request in ({"x": x * np.nan, "ids": ids}, {"x": x, "ids": ids + 2**32}):
+        np.testing.assert_allclose(*(m(**request)["output_0"] for m in (model, original)), 1e-4)
+    model(x=x, ids=ids)
+    assert len(calls) == 1
+
+
+def test_jax_checks_an_index_on_the_device(tmp_path, calls):
+    def serve(x):
+        index = tf.cast(tf.reduce_max(x @ W, 1), tf.int32)
+        return tf.gather(floats(8, 64), index) @ W
+
+    path = export(tmp_path / "m", serve, spec(None, 64))
+    model = tensorlift.load(path, engine="jax")
+    assert [one.engine for one in model.placement if "device" in one.stage] == ["jax"]
+    calls.clear()
+    assert assert_alike(path, model, [{"x": floats(1, 64)}, {"x": floats(1, 64) * 100}]) == 1
+    assert len(calls) == 1
+
+
+def test_an_engine_with_wrong_answers_is_not_used(dense, monkeypatch):
+    run = openvino._Program.__call__
+    monkeypatch.setattr(openvino._Program, "__call__", lambda *a: [x * 1.001 for x in run(*a)])
+    model = tensorlift.load(dense, engine="openvino", retune=True, batch_sizes=[5])
+    assert engines_of(model) == {"tensorflow"}
+    assert "relative error of 0.001" in " ".join(one.reason for one in model.placement)
+
+
+def test_a_route_that_fails_verification_is_not_taken(tagger, monkeypatch):
+    monkeypatch.setattr("tensorlift._engines.rows.Rows.gather", lambda _, parts, n: parts[0])
+    model = tensorlift.load(tagger, engine="openvino", batch_sizes=[2])
+    assert engines_of(model) == {"tensorflow"}
+    assert "stage by stage, " in model.placement[0].reason
+
+
+def test_auto_takes_the_fastest_and_remembers_it(tmp_path, monkeypatch):
+    raced = []
+
+    def race(entrants, budget):
+        """OpenVINO wins among the forms, and the last among the routes."""
+        kinds = [type(call.func) for call in entrants]
+        best = kinds.index(openvino._Program) if openvino._Program in kinds else len(kinds) - 1
+        raced.append(len(kinds))
+        return [timing.Lap(1e-3, 1.5 if index == best else 1) for index in range(len(kinds))]
+
+    monkeypatch.setattr(timing, "race", race)
+    monkeypatch.setenv("TENSORLIFT_CACHE", str(tmp_path / "cache"))
+    path = dense_model(tmp_path / "m")
+    first = tensorlift.load(path)
+    assert (engines_of(first), raced) == ({"openvino"}, [4, 4])
+    again = tensorlift.load(path)
+    assert (again.placement, raced) == (first.placement, [4, 4])
+    assert assert_alike(path, again, [{"x": floats(3, 64)}])
+
+    (file,) = (tmp_path / "cache" / "engines").glob("*.json")
+    assert json.loads(file.read_text())["format_version"] == 1
+    file.write_text(file.read_text().replace('"openvino"', '"jax"'))
+    assert tensorlift.load(path).placement == first.placement
+    tensorlift.load(dense_model(tmp_path / "retrained", seed=1))
+    assert len(raced) == 6
+    monkeypatch.setenv("TENSORLIFT_CACHE", str(file))  # No folder can be made there.
+    assert tensorlift.load(path).placement == first.placement
+
+
+def test_larger_sizes_are_added_while_they_make_a_row_cheaper(monkeypatch):
+    monkeypatch.setattr(racing, "_SIZES", (1, 4, 16, 64, 256))
+
+    def sizes(wanted, seconds):
+        picks = racing.climb(wanted, lambda size: racing.Pick(size, "", seconds(size), ""))
+        return [pick.size for pick in picks]
+
+    assert sizes([1], lambda size: 1e-4 + 1e-4 * size) == [1, 4, 16]
+    assert sizes([1, 8], lambda size: 0.05 * size) == [1, 8]
+    assert sizes([1], lambda size: 1e-3) == [1, 4, 16, 64, 256]
+
+
+@pytest.mark.parametrize("engine", ["openvino", "jax"])
+def test_new_shapes_cause_few_compilations(tmp_path, engine, calls, monkeypatch):
+    monkeypatch.setattr(stages, "MAX_NEW_SHAPES", 2)
+    path = export(tmp_path / "m", lambda x: tf.nn.softmax(x @ W, 1), spec(None, None, 64))
+    model = tensorlift.load(path, engine=engine)
+    calls.clear()
+    requests = [{"x": floats(2, length, 64)} for length in (3, 4, 4, 4, 5, 5, 6, 6, 6, 5)]
+    assert assert_alike(path, model, requests) == len(requests)
+    assert len(set(calls)) == 2
+    assert len(calls) == 4  # For each, one to check it and one to answer.
+
+
+def test_a_recurrent_model_runs_on_each_engine(tmp_path):
+    layers = [keras.layers.Embedding(20, 16), keras.layers.LSTM(16)]
+    keras.Sequential([keras.Input((4,), dtype="int32", name="x"), *layers]).export(
+        str(tmp_path / "m"), verbose=False
+    )
+    requests = [{"x": np.full((2, 4), n, np.int32)} for n in (3, -1, 20)]
+    for engine in ("openvino", "jax"):
+        model = tensorlift.load(tmp_path / "m", engine=engine)
+        assert engine in engines_of(model)
+        assert assert_alike(tmp_path / "m", model, requests) == 2
+
+
+def test_signatures_share_their_state_and_start_afresh(tmp_path):
+    count = tf.Variable(0)
+
+    def serve(x):
+        return {"y": tf.tanh(x @ W), "count": count.assign_add(1)}
+
+    path = export(tmp_path / "m", serve, spec(None, 64), keep=[count], read=(lambda: count + 0,))
+    model = tensorlift.load(path, engine="openvino")
+    assert "openvino" in engines_of(model)
+    assert [int(model(x=floats(2, 64))["count"]) for _ in range(2)] == [1, 2]
+    assert model.signatures["read"]()["output_0"] == 2
+
+
+def test_a_stage_behind_a_tf1_loop_leaves_the_graph(tmp_path):
+    with v1_model(tmp_path / "m") as save:
+        text = v1.placeholder(tf.string, [None])
+        parsed = tf.map_fn(
+            lambda t: (tf.fill([64], tf.strings.to_number(t)), tf.strings.length(t)),
+            text,
+            fn_output_signature=(tf.float32, tf.int32),
+        )
+        y = tf.tanh(tf.reshape(parsed[0], [-1, 64]) @ W) @ W
+        save({"text": text}, {"y": y, "length": parsed[1]})
+    (tmp_path / "samples.txt").write_text("1.5\n")
+    model = tensorlift.load(tmp_path / "m", engine="openvino", samples=tmp_path / "samples.txt")
+    assert "openvino" in engines_of(model)
+    assert assert_alike(tmp_path / "m", model, [{"text": [b"1", b"-2.5"]}, {"text": [b"x"]}]) == 1
+
+
+def test_a_model_that_cannot_be_exercised_runs_as_it_is(tmp_path):
+    def serve(x):
+        with tf.control_dependencies([tf.debugging.assert_equal(x[0, 0], 1234.5)]):
+            return x @ W
+
+    path = export(tmp_path / "m", serve, spec(None, 64))
+    model = tensorlift.load(path, engine="jax")
+    assert "Give samples" in model.placement[0].reason
+    assert assert_alike(path, model, [{"x": np.full((1, 64), 1234.5, np.float32)}])
+
+
+@pytest.mark.parametrize("engine", ["openvino", "jax"])
+def test_converted_models_keep_their_precision(tmp_path, engine, monkeypatch):
+    path, asked = dense_model(tmp_path / "m"), []
+    compile_stage = {"openvino": (openvino, "compile_stage"), "jax": (jax.JaxEngine, "compile")}
+    original = getattr(*compile_stage[engine])
+
+    def watched(*arguments):
+        asked.extend(a for a in arguments if isinstance(a, str))
+        return original(*arguments)
+
+    monkeypatch.setattr(*compile_stage[engine], watched)
+    exact = convert(path, tmp_path / "cpu", xla=True, batch_sizes=[2]).destination
+    model = tensorlift.load(exact, engine=engine)
+    assert {one.batch_size for one in model.placement if one.engine == engine} == {1, 2}
+    assert assert_alike(path, model, [{"x": floats(5, 64)}], 1e-5)
+    assert set(asked) == {"float32"}
+    model = tensorlift.load(for_tpu(path, tmp_path / "tpu").destination, engine=engine)
+    assert engine in engines_of(model)
+    assert assert_alike(path, model, [{"x": floats(5, 64)}], 2e-2)
+    assert set(asked) == {"float32", "bfloat16"}
+
+
+def test_length_buckets_still_bound_the_shapes(tmp_path, calls):
+    def serve(ids):
+        mask = tf.cast(ids > 0, tf.float32)[..., None]
+        return tf.reduce_sum(tf.tanh(tf.gather(floats(9, 64), ids) @ W) * mask, 1)
+
+    path = export(tmp_path / "m", serve, spec(None, None, dtype=tf.int32))
+    output = convert(path, length_buckets=[8], pad_value=0, xla=True).destination
+    model = tensorlift.load(output, engine="openvino")
+    requests = [{"ids": np.ones((1, length), np.int32)} for length in (2, 3, 4, 5)]
+    assert_alike(path, model, requests[:2])
+    calls.clear()
+    assert assert_alike(path, model, requests[2:]) == 2
+    assert len(calls) == 2
+
+
+def test_bad_options_name_the_remedy(dense, monkeypatch):
+    with pytest.raises(InputError, match="Choose from: auto, tensorflow"):
+        tensorlift.load(dense, engine="onnx")
+    monkeypatch.setattr(_environment, "is_installed", lambda _: False)
+    with pytest.raises(InputError, match=r"pip install 'tensorlift\[openvino\]'"):
+        tensorlift.load(dense, engine="openvino")
+
+
+def test_an_accelerator_is_not_hidden_from_jax(tmp_path, monkeypatch):
+    for name, device in (("network", "0x0042"), ("chip", "0x0063")):
+        assert not _environment.has_tpu(tmp_path)
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "vendor").write_text("0x1ae0\n")
+        (tmp_path / name / "device").write_text(f"{device}\n")
+    assert _environment.has_tpu(tmp_path)
+
+    def settings(tpu, plugin):
+        monkeypatch.setattr(os, "environ", {})
+        monkeypatch.setattr(_environment, "has_tpu", lambda: tpu)
+        monkeypatch.setattr(_environment, "is_installed", lambda _: plugin)
+        _environment.keep_offline()
+        return os.environ
+
+    assert settings(False, False) == _environment.OFFLINE
+    assert _environment.OFFLINE.keys() - settings(False, True).keys() == {"JAX_PLATFORMS"}
+    assert settings(True, False) == {"ENABLE_RUNTIME_UPTIME_TELEMETRY": "0"}
+
+
+def test_loading_opens_no_connection(dense, tmp_path, users_environment):
+    """With no network to reach, so that a failure of this test sends nothing."""
+    tracer = ["unshare", "-rn", "strace", "-f", "-e", "trace=connect", "-o", tmp_path / "log"]
+    if subprocess.run(["sh", "-c", '"$@"', "-", *tracer, "true"], check=False).returncode:
+        pytest.skip("this machine does not allow tracing without a network")
+    ours = {*_environment.OFFLINE, "OPENVINO_TELEMETRY_OPTOUT", "CI"}
+    environment = {k: v for k, v in users_environment.items() if k not in ours}
+    program = "import sys, tensorlift; print(*tensorlift.load(sys.argv[1]).placement)"
+    line = [*tracer[:3], "--seccomp-bpf", *tracer[3:], sys.executable, "-c", program, dense]
+    done = subprocess.run(
+        line, env=environment | {"HOME": str(tmp_path)}, capture_output=True, text=True, check=True
+    )
+    assert "openvino" in done.stdout
+    assert "jax" in done.stdout
+    assert not done.stderr
+    assert "AF_INET" not in (tmp_path / "log").read_text()
+    assert not (tmp_path / "intel").exists()

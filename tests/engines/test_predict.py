@@ -1,0 +1,220 @@
+import gzip
+import io
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from helpers import Served, export, floats, spec
+from typer.testing import CliRunner
+
+from tensorlift import storage
+from tensorlift._cli import app
+from tensorlift._convert.tfrecord import join_records
+from tensorlift._predict import inputs, parts
+
+X = floats(100, 64)
+
+
+def predict(*arguments, code=0):
+    line = ["predict", *map(str, arguments), "--engine", "tensorflow", "--json"]
+    done = CliRunner().invoke(app, line)
+    assert done.exit_code == code, done.output
+    return json.loads(done.stdout)
+
+
+def read(path):
+    return [json.loads(line) for line in storage.read_text(path).splitlines()]
+
+
+def assert_rows(dense, records, x=X):
+    rows = [record["outputs"]["y"] for record in records]
+    np.testing.assert_allclose(rows, Served(dense)(x=x)["y"], rtol=1e-4, atol=1e-4)
+
+
+def json_lines(x=X):
+    return "".join(f"{json.dumps({'x': row})}\n" for row in x.tolist())
+
+
+def saved(save, *arrays, **named):
+    save(file := io.BytesIO(), *arrays, **named)
+    return file.getvalue()
+
+
+FORMS = {
+    "x.jsonl": json_lines().encode(),
+    "x.jsonl.gz": gzip.compress(json_lines().encode()),
+    "Windows é.JSONL": json_lines().replace("\n", "\r\n\r\n").encode("utf-16"),
+    "x.json": json.dumps({"instances": X.tolist()}, indent=1).encode("utf-8-sig"),
+    "x.npz": saved(np.savez_compressed, x=X),
+    "x.npy": saved(np.save, np.asfortranarray(X)),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_each_form_gives_a_line_a_row_in_order(dense, tmp_path, name):
+    (tmp_path / name).write_bytes(FORMS[name])
+    result = predict(dense, tmp_path / name, "--output", tmp_path / "out.jsonl")
+    assert (result["records"], result["errors"]) == (100, 0)
+    assert_rows(dense, read(tmp_path / "out.jsonl"))
+    assert {path.name for path in tmp_path.iterdir()} == {name, "out.jsonl"}
+
+
+def test_a_bad_record_is_an_error_with_its_source(dense, tmp_path):
+    good = json_lines(X[:1]).encode()
+    bad = [b'{"x": [1, 2\n', b'{"x": [1, 2]}\n', b'{"z": 1}\n', b'{"x": "\xe9"}\n', b"[" * 9999]
+    (tmp_path / "a.jsonl").write_bytes(good.join(bad))
+    (tmp_path / "b.tfrecord").write_bytes(join_records([b"one", b"two"])[:-2])
+    (tmp_path / "c.jsonl").write_bytes(good)
+    result = predict(dense, tmp_path / "*", "-o", tmp_path / "out")
+    records = read(tmp_path / "out")
+    assert ["error" in record for record in records] == [True, False] * 4 + [True] * 3 + [False]
+    assert records[2]["source"] == f"{tmp_path}/a.jsonl, line 3"
+    assert "truncated" in records[-2]["error"]
+    assert (result["errors"], "line 1" in result["first_error"]) == (7, True)
+    assert predict(dense, tmp_path / "b.tfrecord", "-o", tmp_path / "none", code=1)["errors"] == 2
+
+
+def test_images_and_text_on_another_storage(tmp_path):
+    def serve(image):
+        sizes = tf.map_fn(lambda i: tf.size(tf.io.decode_png(i)), image, tf.int32)
+        odd = tf.cast(sizes, tf.float32)[:, None] * [0.1, np.inf, np.nan]
+        return {
+            "size": sizes,
+            "odd": odd,
+            "start": tf.strings.substr(image, 0, 2),
+            "all": tf.constant(["é\u2028"]),
+        }
+
+    model, folder = (
+        export(tmp_path / "m", serve, spec(None, dtype=tf.string)),
+        f"memory:/{tmp_path}",
+    )
+    for name, side in (("b.PNG", 1), ("a/c [1].png", 3)):
+        png = tf.io.encode_png(np.zeros((side, side, 1), np.uint8)).numpy()
+        storage.write_bytes(f"{folder}/in/{name}", png)
+    storage.write_bytes(f"{folder}/in/broken.png", b"")
+    storage.write_bytes(f"{folder}/in/.DS_Store", b"x")
+    predict(model, f"{folder}/in", "-o", f"{folder}/out.jsonl")
+    first, second, broken = read(f"{folder}/out.jsonl")
+    assert first["source"].endswith("a/c [1].png")
+    assert second["outputs"] == {
+        "size": 1,
+        "odd": [0.1, "Infinity", "NaN"],
+        "start": {"b64": "iVA="},
+        "all": ["é\u2028"],
+    }
+    assert "refuses" in broken["error"]
+
+
+def test_a_stop_before_any_write_loses_and_doubles_nothing(dense, tmp_path, monkeypatch):
+    (source := tmp_path / "x.jsonl").write_text(json_lines())
+    writes, limit = [], [0]
+
+    def stopping(write):
+        def wrapped(*arguments, **options):
+            writes.append(arguments[0])
+            if len(writes) > limit[0]:
+                raise OSError("stopped")
+            return write(*arguments, **options)
+
+        return wrapped
+
+    class Stopping:
+        def __getattr__(self, name):
+            changes = name in ("write_bytes", "write_json", "touch", "open_file", "remove")
+            return stopping(getattr(storage, name)) if changes else getattr(storage, name)
+
+    monkeypatch.setattr(parts, "storage", Stopping())
+    for allowed in (2, 2, 0, 2, 5):  # Each run gets a little further.
+        writes[:], limit[0] = [], allowed
+        predict(dense, source, "-o", tmp_path / "out", code=2)
+        assert not (tmp_path / "out").exists() or len(read(tmp_path / "out")) == 100
+    limit[0] = 100
+    assert predict(dense, source, "-o", tmp_path / "out")["resumed"] == 100
+    assert_rows(dense, read(tmp_path / "out"))
+
+
+def test_nothing_is_overwritten_or_mixed_up(dense, tmp_path, monkeypatch):
+    (source := tmp_path / "x.jsonl").write_text(json_lines())
+    with monkeypatch.context() as patch:
+        patch.setattr(parts.Parts, "publish", lambda _: None)
+        predict(dense, source, "-o", tmp_path / "out")
+    source.write_text(json_lines(-X))
+    for arguments, message in (
+        ([source, "-o", tmp_path / "out"], "another input"),
+        ([source, "-o", source], "exists"),
+        ([source, "-o", source, "--overwrite"], "where the results go"),
+        ([source, "-o", tmp_path], "is a folder"),
+        ([tmp_path / "*.npz", "-o", tmp_path / "new"], "matches no file"),
+        ([source, "-o", tmp_path / "new", "--workers", "2"], "is for --ray"),
+    ):
+        assert message in predict(dense, *arguments, code=2)["error"]
+    assert predict(dense, source, "-o", tmp_path / "out", "--overwrite")["resumed"] == 0
+    assert_rows(dense, read(tmp_path / "out"), -X)
+
+
+@pytest.mark.parametrize("name", ["x.npz", "x.txt"])
+def test_files_are_not_held_in_memory(tmp_path, name, monkeypatch):
+    monkeypatch.setattr(inputs, "_MOST_BYTES", 1 << 20)
+    rows = np.zeros((400, 25_000), np.float32)
+    data = saved(np.savez, x=rows) if name == "x.npz" else (b"x" * 100_000 + b"\n") * 400
+    (tmp_path / name).write_bytes(data)
+    tracemalloc.start()
+    chunks = inputs.chunks(0, (str(tmp_path / name),), {"x": (None, 25_000)})
+    sizes = [(len(chunk.items), chunk.share) for chunk in chunks]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert np.sum(sizes, 0) == pytest.approx([400, 1])
+    assert peak < len(data) / 5
+
+
+def start(dense, folder, *flags):
+    """A run in a process of its own, once it has saved a part."""
+    x = floats(6000, 64)
+    np.save(folder / "x.npy", x)
+    line = [sys.executable, "-m", "tensorlift", "predict", dense, "x.npy", "-o", "out", *flags]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    process = subprocess.Popen([*line, "--engine", "tensorflow", "--json"], cwd=folder, **pipes)
+    while not list(folder.glob("out.parts/*.jsonl")):
+        assert process.poll() is None, process.communicate()
+        time.sleep(0.002)
+    return process, x
+
+
+def test_a_killed_run_resumes(dense, tmp_path, monkeypatch):
+    process, x = start(dense, tmp_path)
+    process.kill()
+    assert "records" in process.communicate()[1]
+    monkeypatch.chdir(tmp_path)
+    assert 0 < predict(dense, "x.npy", "-o", "out")["resumed"] < len(x)
+    assert_rows(dense, read("out"), x)
+
+
+def descendants(pid):
+    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+        for child in map(int, listing.read_text().split()):
+            yield child
+            yield from descendants(child)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="finds the workers in /proc")
+def test_ray_outlives_a_killed_worker(dense, tmp_path):
+    process, x = start(dense, tmp_path, "--ray", "--workers", "2")
+    with process:
+        titles = {pid: Path(f"/proc/{pid}/cmdline").read_text() for pid in descendants(process.pid)}
+        workers = [pid for pid, title in titles.items() if "_Actor" in title]
+        assert len(workers) == 2
+        os.kill(max(workers, key=lambda pid: "submit" in titles[pid]), signal.SIGKILL)
+        assert not (tmp_path / "out").exists()
+        output, errors = process.communicate(timeout=300)
+    assert process.returncode == 0, errors
+    assert json.loads(output)["records"] == len(x)
+    assert_rows(dense, read(tmp_path / "out"), x)
