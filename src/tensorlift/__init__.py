@@ -1,6 +1,6 @@
 """Convert a TensorFlow SavedModel into a faster one that gives the same answers."""
 
-from tensorlift import storage, tpu
+from tensorlift import checkpoint, storage, tpu
 from tensorlift._api import convert, plan, verify
 from tensorlift._errors import InputError, PlacementError, TensorliftError, VerificationError
 from tensorlift._records.plan import Plan
@@ -15,6 +15,7 @@ __all__ = [
     "TensorliftError",
     "Verification",
     "VerificationError",
+    "checkpoint",
     "convert",
     "plan",
     "stage",

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from tensorlift._cli import checkpoint
 from tensorlift._cli.convert import convert
 from tensorlift._cli.plan import plan
 from tensorlift._cli.verify import verify
@@ -20,6 +21,7 @@ app = typer.Typer(
 )
 for _command in (plan, convert, verify):
     app.command()(_command)
+app.add_typer(checkpoint.app)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,7 +1,105 @@
-"""Read and write TensorFlow's V2 checkpoints as streams, without TensorFlow."""
+"""Read, check and operate on TensorFlow's checkpoints as streams, without TensorFlow.
 
-from tensorlift.checkpoint._format import CheckpointError
-from tensorlift.checkpoint._reader import Checkpoint, TensorInfo, open
-from tensorlift.checkpoint._writer import Writer, create
+A path is a folder, a prefix, any one file of a checkpoint, a SavedModel or a Keras file, on any
+file system of `tensorlift.storage`.
+"""
 
-__all__ = ["Checkpoint", "CheckpointError", "TensorInfo", "Writer", "create", "open"]
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tensorlift.checkpoint._average import average
+    from tensorlift.checkpoint._backup import backup
+    from tensorlift.checkpoint._diff import diff
+    from tensorlift.checkpoint._export import export
+    from tensorlift.checkpoint._format import CheckpointError
+    from tensorlift.checkpoint._inspect import list_tensors as list
+    from tensorlift.checkpoint._inspect import show, verify
+    from tensorlift.checkpoint._maps import init_map, scope_map, variable_names
+    from tensorlift.checkpoint._open import open
+    from tensorlift.checkpoint._promote import promote
+    from tensorlift.checkpoint._reader import Checkpoint, TensorInfo
+    from tensorlift.checkpoint._rename import rename
+    from tensorlift.checkpoint._repair import repair
+    from tensorlift.checkpoint._results import (
+        Copied,
+        Diff,
+        Listing,
+        Renamed,
+        Repaired,
+        Shown,
+        Verified,
+        WarmStart,
+        Written,
+    )
+    from tensorlift.checkpoint._strip import strip
+    from tensorlift.checkpoint._warm_start import warm_start
+    from tensorlift.checkpoint._writer import Writer, create
+
+__all__ = [
+    "Checkpoint",
+    "CheckpointError",
+    "Copied",
+    "Diff",
+    "Listing",
+    "Renamed",
+    "Repaired",
+    "Shown",
+    "TensorInfo",
+    "Verified",
+    "WarmStart",
+    "Writer",
+    "Written",
+    "average",
+    "backup",
+    "create",
+    "diff",
+    "export",
+    "init_map",
+    "list",
+    "open",
+    "promote",
+    "rename",
+    "repair",
+    "scope_map",
+    "show",
+    "strip",
+    "variable_names",
+    "verify",
+    "warm_start",
+]
+
+# A module is imported when one of its names is first used, so that commands start at once.
+_HOMES = {
+    "_average": "average",
+    "_backup": "backup",
+    "_diff": "diff",
+    "_export": "export",
+    "_format": "CheckpointError",
+    "_inspect": "list show verify",
+    "_maps": "init_map scope_map variable_names",
+    "_open": "open",
+    "_promote": "promote",
+    "_reader": "Checkpoint TensorInfo",
+    "_rename": "rename",
+    "_repair": "repair",
+    "_results": "Copied Diff Listing Renamed Repaired Shown Verified WarmStart Written",
+    "_strip": "strip",
+    "_warm_start": "warm_start",
+    "_writer": "Writer create",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        for module, names in _HOMES.items():
+            if name in names.split():
+                home = importlib.import_module(f"{__name__}.{module}")
+                return getattr(home, "list_tensors" if name == "list" else name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> Iterable[str]:
+        return __all__

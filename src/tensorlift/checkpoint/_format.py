@@ -1,13 +1,12 @@
-"""The small pieces of the V2 format: messages, types, checksums, varints and slice keys."""
+"""The small pieces of the formats: messages, checksums, file names, varints and slice keys."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import google_crc32c
-import ml_dtypes
-import numpy as np
 
 from tensorlift._errors import InputError
 from tensorlift._messages import declare
@@ -16,11 +15,15 @@ from tensorlift._messages import declare
 class CheckpointError(InputError):
     """A checkpoint is damaged or is of a kind that cannot be read."""
 
+    def __init__(self, message: str, cause: str | None = None) -> None:
+        super().__init__(message)
+        self.cause = cause or message
+
 
 _MESSAGES = declare(
     "tensorlift.bundle",
     {
-        "Version": {1: "int32 producer"},
+        "Version": {1: "int32 producer", 2: "int32 min_consumer"},
         "Header": {1: "int32 num_shards", 2: "int32 endianness", 3: "Version version"},
         "Dim": {1: "int64 size"},
         "Shape": {2: "repeated Dim dim"},
@@ -36,42 +39,42 @@ _MESSAGES = declare(
             6: "fixed32 crc32c",
             7: "repeated Slice slices",
         },
+        "V1Record": {1: "V1Tensors meta", 2: "V1Slice data"},
+        "V1Tensors": {1: "repeated V1Tensor tensor"},
+        "V1Tensor": {
+            1: "bytes name",
+            2: "Shape shape",
+            3: "int32 dtype",
+            4: "repeated Slice slices",
+        },
+        "V1Slice": {3: "V1Values values"},
+        # Packed floats are their own bytes, and are best taken as that.
+        "V1Values": {
+            5: "bytes float32",
+            6: "bytes float64",
+            7: "repeated int32 integers",
+            8: "repeated bytes string",
+            9: "bytes complex64",
+            10: "repeated int64 int64",
+            11: "repeated bool bool",
+            12: "bytes complex128",
+            13: "repeated int32 halves",
+        },
     },
 )
-Header, Entry = _MESSAGES["Header"], _MESSAGES["Entry"]
+Header, Entry, V1Record = _MESSAGES["Header"], _MESSAGES["Entry"], _MESSAGES["V1Record"]
 
-# TensorFlow's number for each type, its name, and how NumPy holds it.
-_TYPES: list[tuple[int, str, Any]] = [
-    (1, "float32", np.float32),
-    (2, "float64", np.float64),
-    (3, "int32", np.int32),
-    (4, "uint8", np.uint8),
-    (5, "int16", np.int16),
-    (6, "int8", np.int8),
-    (7, "string", object),
-    (8, "complex64", np.complex64),
-    (9, "int64", np.int64),
-    (10, "bool", np.bool_),
-    (11, "qint8", np.int8),
-    (12, "quint8", np.uint8),
-    (13, "qint32", np.int32),
-    (14, "bfloat16", ml_dtypes.bfloat16),
-    (15, "qint16", np.int16),
-    (16, "quint16", np.uint16),
-    (17, "uint16", np.uint16),
-    (18, "complex128", np.complex128),
-    (19, "float16", np.float16),
-    (21, "variant", None),
-    (22, "uint32", np.uint32),
-    (23, "uint64", np.uint64),
-    (24, "float8_e5m2", ml_dtypes.float8_e5m2),
-    (25, "float8_e4m3fn", ml_dtypes.float8_e4m3fn),
-    (29, "int4", ml_dtypes.int4),
-    (30, "uint4", ml_dtypes.uint4),
-]
-TYPE_NAMES = {number: name for number, name, _ in _TYPES}
-TYPE_NUMBERS = {name: number for number, name, _ in _TYPES}
-NUMPY_TYPES = {name: np.dtype(kind) for _, name, kind in _TYPES if kind is not None}
+OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
+SHARD = re.compile(r"(.+)\.data-(\d{5,})-of-(\d{5,})", re.DOTALL)
+V1_SHARD = re.compile(r"(.+)-(?:\d{5}|\?{5})-of-(\d{5})", re.DOTALL)
+
+
+def to_key(name: str) -> bytes:
+    return name.encode(errors="surrogateescape")
+
+
+def to_name(key: bytes) -> str:
+    return key.decode(errors="surrogateescape")
 
 
 def extend_crc(crc: int, data: bytes) -> int:
@@ -114,17 +117,21 @@ def read_varints(data: bytes, position: int, count: int) -> tuple[list[int], int
     return values, position
 
 
-def string_crc(lengths: Sequence[int], rest: bytes) -> int:
-    """A string tensor's crc takes its lengths as u32, not as the varints that are stored."""
-    return mask(extend_crc(extend_crc(0, np.array(lengths, "<u4").tobytes()), rest))
+def length_bytes(length: int) -> bytes:
+    """A string tensor's crc takes its lengths like this, not as the varints that are stored."""
+    return length.to_bytes(4 if length < 1 << 32 else 8, "little")
 
 
 def slice_key(name: bytes, extents: Sequence[tuple[int, int]]) -> bytes:
     """The key of one slice, in OrderedCode. An extent is a start and a length, or -1 for all."""
-    escaped = b"".join({0: b"\0\xff", 255: b"\xff\0"}.get(byte, bytes([byte])) for byte in name)
+    escaped = b"\xff\0".join(part.replace(b"\0", b"\0\xff") for part in name.split(b"\xff"))
     rank = bytes([1, len(extents)]) if extents else b"\0"
     numbers = b"".join(_ordered(number) for extent in extents for number in extent)
     return b"\0" + escaped + b"\0\x01" + rank + numbers
+
+
+def slice_extents(piece: Any) -> list[tuple[int, int]]:
+    return [(extent.start, extent.length[0] if extent.length else -1) for extent in piece.extent]
 
 
 def _ordered(number: int) -> bytes:

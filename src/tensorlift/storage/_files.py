@@ -83,6 +83,15 @@ def read_bytes(path: PathLike) -> bytes:
         return file.read()
 
 
+def read_range(path: PathLike, offset: int, count: int) -> bytes:
+    """Up to `count` bytes from `offset`, in one request and with nothing read ahead."""
+    if local := local_path(path):
+        with local.open("rb") as file:
+            file.seek(offset)
+            return file.read(count)
+    return Remote(path).read_range(offset, count) if count else b""
+
+
 def write_bytes(path: PathLike, data: bytes) -> None:
     """Replace a file atomically, making its folders.
 

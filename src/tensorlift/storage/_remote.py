@@ -121,6 +121,14 @@ class Remote:
             file = self.system.open(self.inner, "rb", cache_type="none")
         return io.BufferedReader(_Reader(self, file, size), max(1, min(size, buffer_size)))
 
+    def read_range(self, offset: int, count: int) -> bytes:
+        with self.errors():
+            if not self.has_folders:
+                return bytes(self.system.cat_file(self.inner, start=offset, end=offset + count))
+        with self.open(buffer_size=1) as file:
+            file.seek(offset)
+            return file.read(count)
+
     @contextlib.contextmanager
     def create(self) -> Iterator[BinaryIO]:
         with tempfile.TemporaryDirectory(prefix="tensorlift-") as scratch:

@@ -1,0 +1,169 @@
+"""Read the weights of a `.keras` or `.h5` file, without Keras and without running any of it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import math
+import shutil
+import struct
+import tempfile
+import weakref
+import zipfile
+from collections.abc import Iterator
+from typing import Any
+
+import h5py
+import numpy as np
+
+from tensorlift import storage
+from tensorlift.checkpoint import _types
+from tensorlift.checkpoint._format import CheckpointError, to_name
+from tensorlift.checkpoint._reader import (
+    CHUNK,
+    Array,
+    Checkpoint,
+    Piece,
+    Take,
+    TensorInfo,
+    checked_shape,
+    whole,
+)
+from tensorlift.storage._files import read_range
+
+_WEIGHTS = "model.weights.h5"
+_MAX_GROWTH = 1100  # More than deflate can do.
+
+
+class KerasFile(Checkpoint):
+    """Names are the paths within the HDF5 file."""
+
+    format = "keras"
+
+    def __init__(self, path: str) -> None:
+        self.prefix, self._infos = path, {}
+        self._size = storage.size(path)
+        self._datasets: dict[str, Any] = {}
+        self._archive: zipfile.ZipFile | None = None
+        with contextlib.ExitStack() as stack, self._errors():
+            self._file = stack.enter_context(h5py.File(self._source(stack), "r"))
+            self._file.visititems(self._add)
+            self._finalizer = weakref.finalize(self, stack.pop_all().close)
+        self._infos = dict(sorted(self._infos.items()))
+
+    def close(self) -> None:
+        self._finalizer()
+
+    def layer_name(self, name: str) -> str | None:
+        """What the user called the layer that a weight belongs to, where Keras 3 noted it."""
+        with self._errors():
+            found = self._datasets[name].parent.attrs.get("name")
+        return found if isinstance(found, str) else None
+
+    def _check_file(self) -> tuple[str, ...]:
+        if self._archive is None:
+            return ("An HDF5 file has no checksums, so a changed value would go unnoticed.",)
+        with self._errors(), self._archive.open(_WEIGHTS) as member:
+            while member.read(CHUNK):  # At the end, this compares the zip's crc.
+                pass
+        return ()
+
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (FileNotFoundError, PermissionError):
+            raise
+        except Exception as error:  # The libraries raise errors of every kind at a damaged file.
+            message = f"Cannot read {self.prefix}: {error}. Copy it again."
+            raise CheckpointError(message, str(error)) from error
+
+    def _source(self, stack: contextlib.ExitStack) -> Any:
+        if read_range(self.prefix, 0, 2) != b"PK":
+            return _window(self.prefix, 0, self._size)
+        self._archive = stack.enter_context(zipfile.ZipFile(_window(self.prefix, 0, self._size)))
+        if _WEIGHTS not in self._archive.namelist():
+            raise CheckpointError(f"it is a zip with no {_WEIGHTS}")
+        member = self._archive.getinfo(_WEIGHTS)
+        if member.compress_type == zipfile.ZIP_STORED:  # As Keras writes it: read where it lies.
+            lengths = struct.unpack("<2H", read_range(self.prefix, member.header_offset + 26, 4))
+            start = member.header_offset + 30 + sum(lengths)
+            return _window(self.prefix, start, min(member.file_size, self._size - start))
+        if member.compress_type != zipfile.ZIP_DEFLATED:
+            raise CheckpointError("it is not compressed as Keras would")
+        unpacked = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        with self._archive.open(member) as packed:
+            shutil.copyfileobj(packed, unpacked, CHUNK)
+        return unpacked
+
+    def _add(self, path: str | bytes, item: Any) -> None:
+        """HDF5 visits no soft or external link."""
+        if not isinstance(item, h5py.Dataset) or item.shape is None:
+            return
+        name = path if isinstance(path, str) else to_name(path)
+        if item.is_virtual or item.external:
+            raise CheckpointError(f"{name!r} points at another file")
+        dtype = item.dtype.name
+        if h5py.check_string_dtype(item.dtype):
+            dtype = "string"
+        elif dtype == "void16":  # HDF5 has no bfloat16, and Keras stores its bytes.
+            dtype = "bfloat16"
+        self._datasets[name] = item
+        self._infos[name] = TensorInfo(dtype, checked_shape(item.shape))
+
+    def _pieces(self, name: str) -> list[Piece]:
+        dataset = self._datasets[name]
+        with self._errors():
+            room = self._size * _MAX_GROWTH
+            if max(dataset.nbytes, math.prod(dataset.chunks or ()) * dataset.dtype.itemsize) > room:
+                raise CheckpointError(f"{name!r} is larger than the file could hold")
+        return [Piece(whole(dataset.shape), functools.partial(self._open, name))]
+
+    def _open(self, name: str) -> Take:
+        dataset, kind = self._datasets[name], _types.to_numpy(self.info(name).dtype)
+        position = 0
+
+        def take(count: int) -> Array:
+            nonlocal position
+            with self._errors():
+                block = np.asarray(dataset[_box(dataset.shape, position, count)]).reshape(-1)
+            position += count
+            return block.view(kind) if block.dtype.kind == "V" else block.astype(kind, copy=False)
+
+        return take
+
+
+def _box(shape: tuple[int, ...], position: int, count: int) -> tuple[slice, ...]:
+    """The box that is `count` elements from a flat position. Blocks are always boxes."""
+    first = np.unravel_index(position, shape)
+    last = np.unravel_index(position + count - 1, shape)
+    return tuple(slice(int(low), int(high) + 1) for low, high in zip(first, last, strict=True))
+
+
+def _window(path: str, start: int, size: int) -> io.BufferedReader:
+    return io.BufferedReader(_Window(path, start, size), 64 << 10)
+
+
+class _Window(io.RawIOBase):
+    """A part of a file, on any file system, as a file of its own."""
+
+    def __init__(self, path: str, start: int, size: int) -> None:
+        self._path, self._start, self._size, self._position = path, start, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._size)[whence])
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        count = max(0, min(len(buffer), self._size - self._position))
+        data = read_range(self._path, self._start + self._position, count)
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
