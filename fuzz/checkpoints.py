@@ -64,7 +64,7 @@ def sample(folder):
     write(folder / "sample", {"n": np.float32([1, 2]), "s": [b"a", b"bcd"], "x": np.int8([3])})
     entries = dict(checkpoint.open(folder / "sample").index.entries)
     entries[_format.slice_key(b"x", [(0, 1)])] = entries[b"x"]
-    slices = [{"extent": [{"length": [1]}]}]
+    slices = [{"extent": [b"\x10\1"]}]
     entries[b"x"] = _format.Entry(dtype=6, shape={"dim": [{"size": 1}]}, slices=slices)
     return Index(1, entries).serialize(), (folder / "sample.data-00000-of-00001").read_bytes()
 
@@ -75,7 +75,7 @@ def seeds(index, data):
         "name": b"x",
         "dtype": 3,
         "shape": {"dim": [{"size": 2}]},
-        "slices": [{"extent": [{}]}],
+        "slices": [{"extent": [b""]}],
     }
     rows = {
         b"": _format.V1Record(meta={"tensor": [tensor]}),

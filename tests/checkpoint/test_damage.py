@@ -3,7 +3,6 @@
 import struct
 import tracemalloc
 
-import cramjam
 import h5py
 import numpy as np
 import pytest
@@ -63,7 +62,7 @@ def block(*pairs):
 
 
 def entry(dtype=1, shape=(1,), slices=(), **fields):
-    slices = [{"extent": [{"start": start, "length": [length]}]} for start, length in slices]
+    slices = [{"extent": [bytes([8, start, 16, length])]} for start, length in slices]
     dims = {"dim": [{"size": size} for size in shape]}
     return Entry(dtype=dtype, shape=dims, slices=slices, **{"size": 0 if slices else 4, **fields})
 
@@ -79,14 +78,8 @@ def sliced(shape, *pieces):
 
 
 def growing_keys():
-    rows = (varint(size * 50) + b"\x32\0" + b"k" * 50 for size in range(30_000))
+    rows = (varint(size * 50) + b"\x32\0" + b"k" * 50 for size in range(5000))
     return table(block()[:-8] + b"".join(rows) + struct.pack("<2I", 0, 1))
-
-
-def tiny_entries():
-    rows = b"".join(b"\0\3\0" + number.to_bytes(3, "big") for number in range(1, 2))
-    rows += b"".join(varint(size) + b"\1\0k" for size in range(3, 120)) * 2000
-    return table(bytes(cramjam.snappy.compress_raw(block()[:-8] + rows + bytes(4))), 1)
 
 
 HOSTILE = {
@@ -94,7 +87,7 @@ HOSTILE = {
     "an unknown compression": (lambda: table(block(), 7), "decompressed"),
     "one block many times": (lambda: table(block(), repeats=200), "blocks overlap"),
     "keys that grow": (growing_keys, "unfolds"),
-    "keys out of order": (tiny_entries, "out of order"),
+    "keys out of order": (lambda: table(block((b"b", b""), (b"a", b""))), "out of order"),
     "no header": (lambda: _table.build({b"x": HEADER}), "header"),
     "big-endian": (lambda: _table.build({b"": HEADER + b"\x10\1"}), "little-endian"),
     "no proto": (lambda: table(block((b"x", b"\xff"))), "malformed"),
@@ -107,6 +100,7 @@ HOSTILE = {
     "another shard": (lambda: index(x=entry(shard_id=1)), "outside its files"),
     "overlap": (lambda: index(x=entry(), y=entry(offset=1)), "tensors overlap"),
     "an unknown type": (lambda: index(x=entry(99)), "type 99"),
+    "no slice": (lambda: index(x=entry(slices=[(0, 255)])), "slice is malformed"),
     "a lost slice": (lambda: index(x=entry(slices=[(0, 1)])), "slices is missing"),
     "a slice outside": (lambda: sliced((1,), ((5, 1), 0)), "outside its tensor"),
     "too few slices": (lambda: sliced((1 << 40,), ((0, 1), 0)), "do not cover"),

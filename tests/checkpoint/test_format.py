@@ -1,5 +1,6 @@
 """We read what TensorFlow writes, and it reads what we write."""
 
+import io
 import itertools
 import math
 import tempfile
@@ -88,12 +89,12 @@ def bits(array):
 def test_any_tensors_survive_writing_renaming_and_stripping(tensors):
     with tempfile.TemporaryDirectory() as folder:
         write(f"{folder}/a/ckpt", {f"old/{name}x": value for name, value in tensors.items()})
-        checkpoint.rename(f"{folder}/a", f"{folder}/b", regexes={"^old/": "new_", "/": "-"})
+        checkpoint.rename(f"{folder}/a", f"{folder}/b", regexes={"^old": "new", "/": "-"})
         checkpoint.strip(f"{folder}/b", f"{folder}/c")
         ours, theirs = checkpoint.open(f"{folder}/c"), tf.train.load_checkpoint(f"{folder}/c")
         assert len(ours) == len(tensors)
         for name, value in tensors.items():
-            key = f"new_{name}x".replace("/", "-")
+            key = f"new/{name}x".replace("/", "-")
             assert bits(ours[key]) == bits(value)
             assert bits(np.array(theirs.get_tensor(key), value.dtype)) == bits(value)
 
@@ -126,6 +127,8 @@ def test_a_tensor_streams_in_order_however_it_was_sliced(data):
         inner = [(size // 2, size - size // 2) for size in shape]
         expected = value[tuple(slice(start, None) for start, _ in inner)]
         assert stored.read("x", inner).tolist() == expected.tolist()
+        renamed = checkpoint.rename(f"{folder}/c", f"{folder}/out", scopes={"x": "y"}).prefix
+        assert tf.train.load_variable(renamed, "y").tolist() == value.tolist()
 
 
 def test_shards_that_cut_a_variable(tmp_path):
@@ -236,7 +239,9 @@ def test_every_real_checkpoint_and_saved_model():
 @needs_public_data
 def test_real_keras_files():
     (old,), (new,) = REAL.glob("keras2_h5/*"), REAL.glob("keras_zip/*")
-    for path, source in [(old, old), (new, zipfile.ZipFile(new).open("model.weights.h5"))]:
+    with zipfile.ZipFile(new) as archive:
+        inside = io.BytesIO(archive.read("model.weights.h5"))
+    for path, source in [(old, old), (new, inside)]:
         with checkpoint.open(path.parent) as ours, h5py.File(source) as theirs:
             assert len(ours) in (4, 6)
             for name, value in ours.items():

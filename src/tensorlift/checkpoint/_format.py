@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import google_crc32c
+from google.protobuf.message import DecodeError
 
 from tensorlift._errors import InputError
 from tensorlift._messages import declare
@@ -29,7 +30,8 @@ _MESSAGES = declare(
         "Shape": {2: "repeated Dim dim"},
         # A missing length means the whole dimension. A list tells missing from zero.
         "Extent": {1: "int64 start", 2: "repeated int64 length"},
-        "Slice": {1: "repeated Extent extent"},
+        # They stay bytes, since that list would be written back in a form that aborts TensorFlow.
+        "Slice": {1: "repeated bytes extent"},
         "Entry": {
             1: "int32 dtype",
             2: "Shape shape",
@@ -131,7 +133,11 @@ def slice_key(name: bytes, extents: Sequence[tuple[int, int]]) -> bytes:
 
 
 def slice_extents(piece: Any) -> list[tuple[int, int]]:
-    return [(extent.start, extent.length[0] if extent.length else -1) for extent in piece.extent]
+    try:
+        extents = [_MESSAGES["Extent"].FromString(extent) for extent in piece.extent]
+    except DecodeError as error:
+        raise CheckpointError("a slice is malformed") from error
+    return [(extent.start, extent.length[-1] if extent.length else -1) for extent in extents]
 
 
 def _ordered(number: int) -> bytes:
