@@ -1,6 +1,6 @@
 """Convert a TensorFlow SavedModel into a faster one that gives the same answers."""
 
-from tensorlift import checkpoint, storage, tpu
+from tensorlift import checkpoint, ops, storage, tpu
 from tensorlift._api import convert, plan, verify
 from tensorlift._errors import InputError, PlacementError, TensorliftError, VerificationError
 from tensorlift._records.plan import Plan
@@ -17,6 +17,7 @@ __all__ = [
     "VerificationError",
     "checkpoint",
     "convert",
+    "ops",
     "plan",
     "stage",
     "storage",
