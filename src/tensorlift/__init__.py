@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from tensorlift import ops, storage, tpu
+from tensorlift import checkpoint, ops, storage, tpu
 from tensorlift._api import convert, load, plan, verify
 from tensorlift._errors import (
     InputError,
@@ -30,6 +30,7 @@ __all__ = [
     "TensorliftError",
     "Verification",
     "VerificationError",
+    "checkpoint",
     "convert",
     "load",
     "ops",

@@ -150,13 +150,13 @@ def test_jax_keeps_64_bits(tmp_path):
 
 def test_what_openvino_would_misread_goes_to_tensorflow(tmp_path, calls):
     def serve(x, ids):
-        return tf.nn.relu((x + tf.cast(ids > 5, tf.float32)) @ W)
+        return tf.nn.relu((x + tf.cast(ids - 2**19, tf.float32) / 2**19) @ W)
 
-    path = export(tmp_path / "m", serve, spec(None, 64), spec(None, 64, dtype=tf.int64))
+    path = export(tmp_path / "m", serve, spec(None, 64), spec(None, 64, dtype=tf.int32))
     model, original = tensorlift.load(path, engine="openvino"), Served(path)
-    x, ids = floats(1, 64), np.zeros((1, 64), np.int64)
+    x, ids = floats(1, 64), np.zeros((1, 64), np.int32)
     calls.clear()
-    for request in ({"x": x * np.nan, "ids": ids}, {"x": x, "ids": ids + 2**32}):
+    for request in ({"x": x * np.nan, "ids": ids}, {"x": x, "ids": ids + 2**30}):
         np.testing.assert_allclose(*(m(**request)["output_0"] for m in (model, original)), 1e-4)
     model(x=x, ids=ids)
     assert len(calls) == 1

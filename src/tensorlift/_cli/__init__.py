@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from tensorlift._cli import checkpoint
 from tensorlift._cli.bench import bench
 from tensorlift._cli.convert import convert
 from tensorlift._cli.flags import WithRay
@@ -25,6 +26,7 @@ for _command in (plan, convert, verify):
     app.command()(_command)
 app.command(cls=WithRay)(predict)
 app.command()(bench)
+app.add_typer(checkpoint.app)
 
 
 def _print_version(wanted: bool) -> None:
