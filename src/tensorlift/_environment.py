@@ -90,7 +90,7 @@ def import_tensorflow() -> None:
     keep_offline()
     # Verification sends requests that are meant to fail, and TensorFlow logs each failure.
     quiet = os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") != "0"
-    with _held_stderr() if quiet else contextlib.nullcontext():
+    with held_stderr() if quiet else contextlib.nullcontext():
         importlib.import_module("tensorflow")
 
 
@@ -102,7 +102,7 @@ def allow_thread_counts() -> bool:
 
 
 @contextlib.contextmanager
-def _held_stderr() -> Iterator[None]:
+def held_stderr() -> Iterator[None]:
     """Drop what C++ prints before it reads its log level, and show it only after a failure."""
     with tempfile.TemporaryFile() as held:
         original = os.dup(2)

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from tensorlift._environment import held_stderr
 from tensorlift._errors import InputError
 
 LOCAL = "local"
@@ -26,6 +27,7 @@ def connected(address: str, spare_cpus: int = 0) -> Iterator[Any]:
     """
     with contextlib.ExitStack() as stack:
         stack.enter_context(_environment(_QUIET | (_LOOPBACK if address == LOCAL else {})))
+        os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
         import ray
 
         settings: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
@@ -42,7 +44,7 @@ def connected(address: str, spare_cpus: int = 0) -> Iterator[Any]:
             }
         stack.callback(ray.shutdown)
         try:
-            with _environment(home):
+            with _environment(home), held_stderr():
                 ray.init(address, **settings)
         except (ConnectionError, ValueError) as error:
             raise InputError(

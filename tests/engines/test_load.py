@@ -23,7 +23,7 @@ from helpers import (
 import tensorlift
 from tensorlift import InputError, _environment
 from tensorlift._convert import timing
-from tensorlift._engines import jax, openvino
+from tensorlift._engines import jax, openvino, openvino_limits
 from tensorlift._serve import racing, stages
 
 ENGINES = ["tensorflow", "openvino", "jax"]
@@ -148,18 +148,14 @@ def test_jax_keeps_64_bits(tmp_path):
     assert assert_alike(path, model, [{"x": np.arange(64)[None] + 2**30}], tolerance=1e-12)
 
 
-def test_what_openvino_would_misread_goes_to_tensorflow(tmp_path, calls):
-    def serve(x, ids):
-        return tf.nn.relu((x + tf.cast(ids - 2**19, tf.float32) / 2**19) @ W)
-
-    path = export(tmp_path / "m", serve, spec(None, 64), spec(None, 64, dtype=tf.int32))
-    model, original = tensorlift.load(path, engine="openvino"), Served(path)
-    x, ids = floats(1, 64), np.zeros((1, 64), np.int32)
+def test_what_openvino_would_misread_goes_to_tensorflow(dense, calls):
+    model, original = tensorlift.load(dense, engine="openvino"), Served(dense)
     calls.clear()
-    for request in ({"x": x * np.nan, "ids": ids}, {"x": x, "ids": ids + 2**30}):
-        np.testing.assert_allclose(*(m(**request)["output_0"] for m in (model, original)), 1e-4)
-    model(x=x, ids=ids)
+    for x in (floats(1, 64) * np.nan, floats(1, 64) * np.inf, floats(1, 64)):
+        np.testing.assert_allclose(model(x=x)["y"], original(x=x)["y"], 1e-4)
     assert len(calls) == 1
+    admitted = [openvino_limits.admits(np.array([0, n])) for n in (70_000, 2**24 + 1, -(2**32))]
+    assert admitted == [True, False, False]
 
 
 def test_jax_checks_an_index_on_the_device(tmp_path, calls):

@@ -33,6 +33,7 @@ def run(
     """Run `job`, which is handed a function to report its progress to, and print its result."""
     if debug:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "0")
+        os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "info")
     errors = Console(stderr=True)
     try:
         with _stdout_to_stderr(), _clean_up_on_sigterm(), _progress(errors) as progress:

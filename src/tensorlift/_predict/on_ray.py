@@ -25,7 +25,8 @@ from tensorlift._serve.settings import AUTO, JAX
 from tensorlift.storage._paths import canonical
 
 _THREADS = 4
-_RETRIES = 3  # A record that kills its process must not be tried for ever.
+# With the actors' share, Ray would fuse the two steps, and one file would keep one actor busy.
+_READER_CPUS = 0.5
 _Batch = Mapping[str, Any]
 
 
@@ -58,7 +59,7 @@ def answer_on_ray(
 
         groups = [{"work": pickle.dumps(item)} for item in todo.items()]
         chunks = data.from_items(groups, override_num_blocks=min(len(groups), 1024)).map_batches(
-            _read, batch_size=1, fn_args=(done, declared, here)
+            _read, batch_size=1, fn_args=(done, declared, here), num_cpus=_READER_CPUS
         )
         answers = chunks.map_batches(
             _Actor,
@@ -67,8 +68,6 @@ def answer_on_ray(
             compute=data.ActorPoolStrategy(size=workers),
             num_cpus=threads,
             num_gpus=int(workers <= gpus),
-            max_restarts=-1,
-            max_task_retries=_RETRIES,
         )
         say(f"Loading the model on {workers} workers")
         try:
