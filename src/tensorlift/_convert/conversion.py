@@ -40,7 +40,7 @@ from tensorlift._targets import gpu, tpu
 from tensorlift._targets.cpu import XLA
 
 _BUDGET = 2.0
-_PRECISION_ROUNDS = 5
+_PRECISION_ROUNDS, _PRECISION_FLOPS = 5, 2 * 10**11  # Fewer rounds for a costly model.
 _Written = tuple[Verification, dict[Graph, str]]
 
 
@@ -150,15 +150,17 @@ class Conversion:
             lowering = (name for name in PASSES if name in self._settings.passes - {PRECISION})
             self.dropped += find_faults([*OPTIONS, XLA, *lowering], in_float32)
             result = self._try(folder)
-        for _ in range(_PRECISION_ROUNDS if reduced else 0):
+        flops = sum(part.stage.flops for parts in self.staged.parts.values() for part in parts)
+        rounds = min(max(1, _PRECISION_FLOPS // max(1, flops)), _PRECISION_ROUNDS)
+        for _ in range(rounds if reduced else 0):
             checks = result[0].signatures if result else ()
             if not keep_sensitive(self._bench, self.staged, [c.name for c in checks if c.problems]):
                 break
             result = self._try(folder)
         if result is None or _failed(result):
             if reduced:
-                why = self._problem(self._install, ()) or "the answers vary with it"
-                self.dropped.append(DroppedPass(PRECISION, why))
+                why = first_problem(result[0]) if result else self._problem(self._install, ())
+                self.dropped.append(DroppedPass(PRECISION, why or "the answers vary with it"))
             self._install(())
             self._compilers.check(self.staged)
             result = self._write(folder)

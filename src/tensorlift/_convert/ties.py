@@ -36,6 +36,8 @@ _THRESHOLDS = frozenset(
     | {"CropAndResize"}  # A sample on the image's edge is either inside it or outside.
 )
 _SHAKES = 32
+# If a quarter of the shakes explain few of many differences, the rest will not explain them all.
+_TRIAL, _MANY, _FEW = _SHAKES // 4, 32, 1 / 3
 
 
 @dataclass(frozen=True)
@@ -44,15 +46,56 @@ class NearTie:
     agreement: float
 
 
+class _Probe:
+    """One signature of a model, loaded to show the floats that feed each output's choices."""
+
+    def __init__(self, model: Model, name: str) -> None:
+        self._model, self._signature = model, model.signatures[name]
+        tidy = Pipeline(read_only_values(model)).tidy_signature(self._signature.graph)
+        self._graph = Graph(tidy.inputs, tidy.outputs)
+        pairs = zip(self._signature.fetches, tidy.outputs, strict=True)
+        self.feeding = {key: _first_floats(Graph(tidy.inputs, [tensor])) for key, tensor in pairs}
+        self._floats = list(dict.fromkeys(t for own in self.feeding.values() for t in own))
+        self._session: Session | None = None
+        self._request: Request | None = None
+        self._seen: dict[str, list[list[Array]]] = {}
+
+    def load(self, stack: contextlib.ExitStack, scratch: Path, shake_by: float | None) -> None:
+        if self._session is None:
+            graphs = {"floats": Graph(self._graph.inputs, self._floats)}
+            if shake_by is not None:
+                graphs["shaken"] = _shake(self._graph.copy(), shake_by)
+            self._session = stack.enter_context(load(self._model.serving(graphs), scratch))
+
+    def floats(self, request: Request, output: str) -> list[Array]:
+        found = dict(zip(self._floats, self._run("floats", request, 0), strict=True))
+        return [found[tensor] for tensor in self.feeding[output]]
+
+    def shaken(self, request: Request, output: str) -> Iterator[Array]:
+        port = list(self._signature.fetches).index(output)
+        return (self._run("shaken", request, turn)[port] for turn in range(_SHAKES))
+
+    def _run(self, graph: str, request: Request, turn: int) -> list[Array]:
+        """The runs on one request serve all of its outputs."""
+        assert self._session is not None
+        if request is not self._request:
+            self._request, self._seen = request, {}
+        runs = self._seen.setdefault(graph, [])
+        if turn == len(runs):
+            feeds = positional(request[key] for key in self._signature.feeds)
+            runs.append(list(self._session.run(graph, feeds).values()))
+        return runs[turn]
+
+
 class TieJudge:
     """Judges the differences between two models. Its probes are loaded when first needed."""
 
     def __init__(
         self, original: Model, other: Model, tolerance: float, scratch: Path, elsewhere: bool
     ) -> None:
-        self._elsewhere = elsewhere
         self._models, self._tolerance, self._scratch = (original, other), tolerance, scratch
-        self._probes: dict[tuple[str, str], list[Session]] = {}
+        self._elsewhere = elsewhere
+        self._probes: dict[str, list[_Probe]] = {}
         self._stack = contextlib.ExitStack()
 
     def close(self) -> None:
@@ -61,20 +104,21 @@ class TieJudge:
     def judge(
         self, signature: str, output: str, request: Request, expected: Array, actual: Array
     ) -> NearTie | None:
-        probes = self._load(signature, output)
-        if not probes or expected.dtype != actual.dtype:
+        if signature not in self._probes:
+            self._probes[signature] = [_Probe(model, signature) for model in self._models]
+        original, other = probes = self._probes[signature]
+        if not all(probe.feeding[output] for probe in probes) or expected.dtype != actual.dtype:
             return None
-        keys = self._models[0].signatures[signature].feeds
-        feeds = positional(request[key] for key in keys)
+        original.load(self._stack, self._scratch, self._tolerance)
+        other.load(self._stack, self._scratch, None)
         try:
-            ours, theirs = (list(probe.run("floats", feeds).values()) for probe in probes)
+            ours, theirs = (probe.floats(request, output) for probe in probes)
             error = max(min((relative_error(a, b) for b in theirs), default=math.inf) for a in ours)
             # Equal floats make equal choices. But a probe is neither compiled nor batched.
             may_differ = error or self._elsewhere or _runs_otherwise(self._models[1])
             if error > self._tolerance or not may_differ:
                 return None
-            shaken = (probes[0].run("shaken", feeds).popitem()[1] for _ in range(_SHAKES))
-            agreement = self._agreement(expected, actual, shaken)
+            agreement = self._agreement(expected, actual, original.shaken(request, output))
         except RunError:
             return None
         return None if agreement is None else NearTie(error, agreement)
@@ -87,7 +131,8 @@ class TieJudge:
             return None if self._agreement(first, actual, alike) is None else 0.0
         explained, low, high = np.zeros(expected.shape, bool), expected, expected
         alike = (other for other in shaken if other.shape == expected.shape)
-        for other in itertools.chain([expected], alike):
+        differing = moved(expected, actual, self._tolerance)
+        for turn, other in enumerate(itertools.chain([expected], alike)):
             flipped = moved(expected, other, self._tolerance)
             explained |= flipped & ~moved(other, actual, self._tolerance)
             if is_float(expected):  # It may depend on several choices, each of which can flip.
@@ -95,32 +140,15 @@ class TieJudge:
                 explained |= moved(low, high, self._tolerance) & (low <= actual) & (actual <= high)
             rest = np.where(explained, expected, actual).astype(expected.dtype)
             if relative_error(expected, rest) <= self._tolerance:
-                return 1 - float(moved(expected, actual, self._tolerance).mean())
+                return 1 - float(differing.mean())
+            if turn == _TRIAL and differing.sum() >= _MANY and explained[differing].mean() < _FEW:
+                break
         return None
-
-    def _load(self, signature: str, output: str) -> list[Session]:
-        if (signature, output) not in self._probes:
-            original, other = (_one_output(model, signature, output) for model in self._models)
-            feeding = [Graph(graph.inputs, _first_floats(graph)) for graph in (original, other)]
-            models = []
-            if feeding[0].outputs and feeding[1].outputs:
-                shaken = _shake(original.copy(), self._tolerance)
-                models.append(self._models[0].serving({"floats": feeding[0], "shaken": shaken}))
-                models.append(self._models[1].serving({"floats": feeding[1]}))
-            loads = (load(model, self._scratch) for model in models)
-            self._probes[signature, output] = list(map(self._stack.enter_context, loads))
-        return self._probes[signature, output]
 
 
 def _runs_otherwise(model: Model) -> bool:
     nodes = (node for graph in model.graphs() for node in graph.all_nodes())
     return uses_xla(model) or any(ops.GUARD in node.attrs for node in nodes)
-
-
-def _one_output(model: Model, name: str, output: str) -> Graph:
-    signature = model.signatures[name]
-    tensor = signature.graph.outputs[list(signature.fetches).index(output)]
-    return Pipeline(read_only_values(model)).tidy(Graph(signature.graph.inputs, [tensor]))
 
 
 def _choices(graph: Graph, rounded_inputs: bool = False) -> Iterator[Node]:
