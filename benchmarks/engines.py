@@ -25,6 +25,7 @@ sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import resnet50
 
 JPEG = "jpeg_resnet50"
+TO_ONNX = Path(__file__).with_name("to_onnx.py")
 COLUMNS = ("Converted", "`auto`", "OpenVINO", "ONNX Runtime")
 
 
@@ -69,10 +70,9 @@ def openvino_alone(path, request):
 def _onnx_session(path):
     import onnxruntime
 
-    onnxruntime.disable_telemetry_events()
     file = path.with_suffix(".onnx")
     if not file.exists():
-        line = [sys.executable, "-m", "tf2onnx.convert", "--saved-model", path, "--output", file]
+        line = [sys.executable, TO_ONNX, "--saved-model", path, "--output", file]
         subprocess.run([*line, "--opset", "18"], capture_output=True, check=False)
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, len(os.sched_getaffinity(0))

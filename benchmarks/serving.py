@@ -1,6 +1,7 @@
 """Call a model as TF Serving does, with TensorFlow's own loader, and time models in turns."""
 
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -10,10 +11,13 @@ import numpy as np
 
 from tensorlift._environment import import_tensorflow
 
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 import_tensorflow()  # With the settings that keep it off the network.
 
 import tensorflow as tf  # noqa: E402
 from tensorflow.core.protobuf.config_pb2 import CallableOptions  # noqa: E402
+
+tf.get_logger().setLevel("ERROR")  # Its loader for sessions is deprecated, and says so.
 
 
 def tensorlift(*arguments):

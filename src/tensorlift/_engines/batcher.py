@@ -8,22 +8,32 @@ all that have gathered by then.
 from __future__ import annotations
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 
 from tensorlift._engines.base import Arrays
 from tensorlift._engines.rows import Rows
 
+# After a run this short, the lane is kept until all of its callers are awake. Or else the first
+# to call again would run alone, and the engine's threads would keep the others from waking.
+BRIEF = 0.002
+
 
 class _Call:
-    """A queued call. It is woken with its results, to lead a batch, or to run by itself."""
+    """A queued call. It is woken with its results, to lead a batch, or to run by itself.
 
-    __slots__ = ("arrays", "count", "leads", "results", "woken")
+    Attributes:
+        holders: The calls of its batch that still keep the lane, itself among them.
+    """
+
+    __slots__ = ("arrays", "count", "gone", "holders", "leads", "results", "woken")
 
     def __init__(self, arrays: Arrays, count: int) -> None:
         self.arrays, self.count = arrays, count
-        self.leads = False
+        self.leads = self.gone = False
         self.results: Arrays | None = None
+        self.holders: set[_Call] | None = None
         self.woken = threading.Lock()
         self.woken.acquire()
 
@@ -50,31 +60,35 @@ class Batcher:
             try:
                 return self._function(arrays, count)
             finally:
-                self._leave_lane()
+                with self._lock:
+                    self._hand_on()
         try:
             call.woken.acquire()
-        except BaseException:  # Such as Ctrl-C. The lane must not go to one who has left.
-            self._withdraw(call)
-            raise
-        if call.leads:
-            return self._lead(call)
-        return self._function(arrays, count) if call.results is None else call.results
+            if call.leads:
+                self._lead(call)
+        finally:  # Also after Ctrl-C, so that no lane stays with one who has left.
+            self._leave(call)
+        return call.results or self._function(arrays, count)
 
-    def _lead(self, leader: _Call) -> Arrays:
-        batch, count = [leader], leader.count
+    def _lead(self, leader: _Call) -> None:
+        batch, count, start = [leader], leader.count, time.perf_counter()
         try:
             with self._lock:
                 while self._queue and count + self._queue[0].count <= self._most_rows:
                     batch.append(self._queue.popleft())
                     count += batch[-1].count
             if len(batch) == 1:
-                return self._function(leader.arrays, count)
-            self._answer(batch, count)
+                leader.results = self._function(leader.arrays, count)
+            else:
+                self._answer(batch, count)
         finally:
-            self._leave_lane()
+            if time.perf_counter() - start < BRIEF:
+                with self._lock:
+                    holders = {call for call in batch if not call.gone}
+                    for call in holders:
+                        call.holders = holders
             for call in batch[1:]:
                 call.woken.release()
-        return leader.results or self._function(leader.arrays, leader.count)
 
     def _answer(self, batch: list[_Call], count: int) -> None:
         try:
@@ -85,18 +99,22 @@ class Batcher:
         for call, part in zip(batch, parts, strict=True):
             call.results = part
 
-    def _leave_lane(self) -> None:
+    def _leave(self, call: _Call) -> None:
         with self._lock:
-            if self._queue:
-                heir = self._queue.popleft()
-                heir.leads = True
-                heir.woken.release()
-            else:
-                self._free += 1
-
-    def _withdraw(self, call: _Call) -> None:
-        with self._lock:
-            if call in self._queue:
+            call.gone = True
+            if call.holders:
+                call.holders.remove(call)
+                if not call.holders:
+                    self._hand_on()
+            elif call.leads:
+                self._hand_on()
+            elif call.results is None and call in self._queue:
                 self._queue.remove(call)
-        if call.leads:
-            self._leave_lane()
+
+    def _hand_on(self) -> None:
+        if self._queue:
+            heir = self._queue.popleft()
+            heir.leads = True
+            heir.woken.release()
+        else:
+            self._free += 1

@@ -104,11 +104,17 @@ class Session:
         return lambda: call(*values)
 
     def function(
-        self, signature: str, keys: Iterable[str] | None = None, *, here: bool = False
+        self,
+        signature: str,
+        keys: Iterable[str] | None = None,
+        *,
+        here: bool = False,
+        lazy: bool = False,
     ) -> Callable[[Sequence[Array]], list[Array]]:
         """From C-ordered arrays for `keys`, by default all, to the outputs. Raises RunError.
 
-        With `here`, the ops run one by one on the caller's thread.
+        With `here`, the ops run one by one on the caller's thread. A `lazy` one is optimised, and
+        takes its memory, only when it is first called.
         """
         inputs, outputs = self._signatures[signature]
         feeds = [inputs[key] for key in (inputs if keys is None else keys)]
@@ -118,12 +124,19 @@ class Session:
         options.run_options.inter_op_thread_pool = -1 if here else 0
         key, calls, lock = (signature, *feeds, here), self._calls, threading.Lock()
 
+        def prepare() -> None:
+            with lock:
+                if key not in calls:
+                    calls[key] = self._callable(options)
+
+        if not lazy:
+            with contextlib.suppress(tf.errors.OpError):  # Each call will then say so.
+                prepare()
+
         def run(arrays: Sequence[Array]) -> list[Array]:
             try:
-                if key not in calls:  # Only now, since a fallback may never be needed.
-                    with lock:
-                        if key not in calls:
-                            calls[key] = self._callable(options)
+                if key not in calls:
+                    prepare()
                 results = [*calls[key](*arrays), *arrays]
             except (tf.errors.OpError, UnicodeDecodeError) as error:
                 raise RunError(error) from error

@@ -12,6 +12,7 @@ from tensorlift._convert.options import Options
 from tensorlift._convert.requests.fit import MisfitError, fit
 from tensorlift._convert.requests.samples import Sample
 from tensorlift._engines.base import Function
+from tensorlift._engines.batcher import BRIEF
 from tensorlift._graph.source import Source, check_safe_to_run
 from tensorlift._graph.tensorflow import tf
 from tensorlift._serve.choices import SPLIT, Choices, Memory
@@ -118,9 +119,11 @@ def _finish(
             None if choice.whole.not_by_rows else signature_rows(workshop.graph(name), choice.whole)
         )
         lanes = 1
-        if SPLIT in routes:  # One more, whose host work overlaps the others' device work.
+        if SPLIT in routes:
             lanes = max(forms.lanes(found.picks) for found in choice.stages.values())
-            lanes += bool(choice.staying)
+            # One more, whose host work overlaps the others' device work. Brief runs would only
+            # split into smaller batches.
+            lanes += bool(choice.staying) and choice.whole.picks[0].seconds > BRIEF
         function = by_size(routes, choice, rows, lanes if serving.batching else 0)
         functions |= dict.fromkeys([name, *others], function)
     forms.forget()

@@ -20,7 +20,7 @@ from tensorlift._graph.types import Array
 from tensorlift._lowering.guard import calling, compilable, needed_inputs
 from tensorlift._passes.pipeline import PassError
 from tensorlift._planner.cost import HEAVY
-from tensorlift._serve.choices import MERGED, MERGED_HERE, SPLIT, STORED, Choice
+from tensorlift._serve.choices import MERGED, MERGED_HERE, PLAIN, SPLIT, STORED, Choice, Found
 from tensorlift._targets import cpu
 
 MAX_STAGES = 8
@@ -132,7 +132,9 @@ class Assembly:
                 self._sessions.append(self._session)
             self._stack = stack.pop_all()
         for name in self._cuts:
-            self.tasks[name] = {stage: self._task(name, stage) for stage in choices[name].stages}
+            self.tasks[name] = {
+                s: self._task(name, s, found) for s, found in choices[name].stages.items()
+            }
 
     def close(self) -> None:
         self._stack.close()
@@ -179,7 +181,8 @@ class Assembly:
                 graphs[f"{name} {stage} compiled"] = compiled
         return graphs
 
-    def _task(self, name: str, stage: str) -> Task:
+    def _task(self, name: str, stage: str, found: Found) -> Task:
+        picked = any(pick.name == PLAIN for pick in found.picks)
         slot = self._workshop.slots(name)[stage]
         checks, varying = self._workshop.options.settings.checks, slot.part.varying
         return Task(
@@ -187,8 +190,8 @@ class Assembly:
             varying=varying,
             needed=needed_inputs(slot.plain, varying, checks),
             model=self._workshop.source.model,
-            plain=self._session.function(f"{name} {stage}"),
-            compiled=self._session.function(f"{name} {stage} compiled", here=True),
+            plain=self._session.function(f"{name} {stage}", lazy=not picked),
+            compiled=self._session.function(f"{name} {stage} compiled", here=True, lazy=True),
         )
 
 
