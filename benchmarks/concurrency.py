@@ -46,7 +46,7 @@ def own_cost(path, request):
     with tensorlift.load(path, engine="openvino") as watched:
         watched(**request)
         Session._callable, openvino._Program.__call__ = make, run
-        host, infer = bare[-1], program[-1]._idle[0][0].infer
+        host, infer = bare[-1], program[-1]._idle[0].request.infer
 
         def engines_alone():
             host()

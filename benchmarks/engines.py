@@ -101,7 +101,7 @@ def measure(name, folder, seconds):
         tuned_for = ["--batch-sizes", ",".join(map(str, sizes))]
         command("convert", folder / "original", folder / "converted", *tuned_for, *samples)
     sessions = [Served(folder / part) for part in ("original", "converted")]
-    ours = tensorlift.load(folder / "converted", samples=samples[-1] if samples else None)
+    ours = tensorlift.load(folder / "converted")
     print(*ours.placement, sep="\n", file=sys.stderr)
     for size in sizes:
         if name == JPEG:

@@ -50,6 +50,10 @@ def has_tpu(bus: Path = Path("/sys/bus/pci/devices")) -> bool:
     return False
 
 
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def is_installed(package: str) -> bool:
     return importlib.util.find_spec(package) is not None
 

@@ -1,7 +1,7 @@
 import pytest
 from helpers import dense_model
 
-from tensorlift._serve import racing
+from tensorlift._serve import forms, racing
 
 
 @pytest.fixture(autouse=True)
@@ -13,3 +13,9 @@ def _only_the_sizes_asked_for(monkeypatch):
 @pytest.fixture(scope="session")
 def dense(tmp_path_factory):
     return dense_model(tmp_path_factory.mktemp("dense") / "m")
+
+
+@pytest.fixture(autouse=True)
+def _one_stream(monkeypatch):
+    """So is whether OpenVINO shares rows out among the cores."""
+    monkeypatch.setattr(forms, "core_count", lambda: 1)

@@ -373,3 +373,29 @@ def test_loading_opens_no_connection(dense, tmp_path, users_environment):
     assert not done.stderr
     assert "AF_INET" not in (tmp_path / "log").read_text()
     assert not (tmp_path / "intel").exists()
+
+
+def test_rows_can_be_shared_out_among_the_cores(dense, monkeypatch):
+    def last_wins(entrants, budget):
+        return [timing.Lap(1e-3, 1 + index / 10) for index in range(len(entrants))]
+
+    monkeypatch.setattr(timing, "race", last_wins)
+    model = tensorlift.load(dense, engine="openvino", threads=2, batch_sizes=[6])
+    assert "(openvino in streams" in model.placement[-1].reason
+    requests = [{"x": floats(rows, 64)} for rows in (5, 6, 13)]
+    assert assert_alike(dense, model, requests) == 3
+    requests[1]["x"][5] = np.nan
+    np.testing.assert_allclose(model(**requests[1])["y"], Served(dense)(**requests[1])["y"], 1e-3)
+
+
+@pytest.mark.parametrize("warmup", ["generated", "none"])
+def test_a_model_whose_tables_were_merged_can_still_be_exercised(tmp_path, warmup):
+    def serve(ids):
+        return tf.concat([tf.gather(floats(5, 16, seed=i), ids[:, i]) for i in range(4)], 1) @ W
+
+    path = export(tmp_path / "m", serve, spec(None, 4, dtype=tf.int32))
+    report = convert(path, warmup=warmup)
+    assert "merge_gathers" in report.passes
+    model = tensorlift.load(report.destination, engine="openvino")
+    assert "openvino" in engines_of(model)
+    assert assert_alike(path, model, [{"ids": [[4, 0, 2, 1]]}, {"ids": [[5, 0, 0, 0]]}]) == 1

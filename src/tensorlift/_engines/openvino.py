@@ -5,11 +5,13 @@ from __future__ import annotations
 import functools
 import re
 import tempfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tensorlift._engines import openvino_limits as limits
-from tensorlift._engines.base import Arrays, Task
+from tensorlift._engines.base import Arrays, Program, Task
+from tensorlift._engines.rows import Rows
 from tensorlift._environment import import_openvino
 from tensorlift._graph.editor import Editor
 from tensorlift._graph.encode import Encoder
@@ -36,6 +38,7 @@ def compile_stage(
     guard: Guard,
     precision: str,
     threads: int | None,
+    streams: int = 1,
 ) -> _Program:
     graph, ports = specialise(task.body, guard)
     pipeline = Pipeline({})
@@ -49,7 +52,7 @@ def compile_stage(
     config = {
         "INFERENCE_PRECISION_HINT": _PRECISIONS[precision],
         "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
-        "NUM_STREAMS": 1,
+        "NUM_STREAMS": streams,
         "ENABLE_CPU_PINNING": False,
         **({"INFERENCE_NUM_THREADS": threads} if threads else {}),
     }
@@ -62,6 +65,21 @@ def compile_stage(
             return _Program(compiled, dict(zip(inputs, ports, strict=True)), outputs)
         except Exception as error:  # Its frontend's errors have no base of their own.
             raise RefusedError("OpenVINO", _gist(error)) from error
+
+
+def compile_in_streams(
+    task: Task, rows: Rows, each: int, streams: int, precision: str, threads: int | None
+) -> Program:
+    """Run `each` rows in each stream. Cores then wait for each other once, and not at each op."""
+    program = compile_stage(task, rows.guard(each), precision, threads, streams)
+
+    def run(arrays: Arrays) -> Arrays | None:
+        parts = program.together(
+            [rows.window(arrays, n * each, each, each) for n in range(streams)]
+        )
+        return rows.gather(parts, [each] * streams) if parts else None
+
+    return run
 
 
 def _freeze(graph: Graph, task: Task, path: Path) -> tuple[list[str], list[str]]:
@@ -88,32 +106,53 @@ def _gist(error: Exception) -> str:
     return " ".join(telling or lines[-2:]) or repr(error)
 
 
-class _Program:
-    def __init__(self, compiled: Any, inputs: dict[str, int], outputs: list[str]) -> None:
-        self._compiled, self._outputs = compiled, outputs
-        self._inputs = [
-            (x, inputs[name]) for x in compiled.inputs for name in x.names & inputs.keys()
-        ]
-        self._idle = [self._request()]
+class _Request:
+    """One for each run in hand, with views of its buffers."""
 
-    def _request(self) -> tuple[Any, list[tuple[Any, int]], list[Any]]:
-        """One for each call in hand, with views of its buffers."""
-        request = self._compiled.create_infer_request()
-        inputs = [(request.get_tensor(x).data, port) for x, port in self._inputs]
-        return request, inputs, [request.get_tensor(name).data for name in self._outputs]
+    def __init__(self, compiled: Any, inputs: Mapping[str, int], outputs: Sequence[str]) -> None:
+        self.request = request = compiled.create_infer_request()
+        used = ((x, inputs[name]) for x in compiled.inputs for name in x.names & inputs.keys())
+        self._inputs = [(request.get_tensor(x).data, port) for x, port in used]
+        self._outputs = [request.get_tensor(name).data for name in outputs]
+
+    def fill(self, arrays: Arrays) -> bool:
+        for buffer, port in self._inputs:
+            buffer[...] = arrays[port]
+            if not limits.admits(buffer):
+                return False
+        return True
+
+    def results(self) -> Arrays:
+        return [buffer.copy() for buffer in self._outputs]
+
+
+class _Program:
+    def __init__(self, compiled: Any, inputs: Mapping[str, int], outputs: Sequence[str]) -> None:
+        self._new = functools.partial(_Request, compiled, inputs, outputs)
+        self._idle = [self._new()]
 
     def __call__(self, arrays: Arrays) -> Arrays | None:
+        held = self._take()
+        results = None
+        if held.fill(arrays):
+            held.request.infer(share_outputs=True)
+            results = held.results()
+        self._idle.append(held)
+        return results
+
+    def together(self, pieces: Sequence[Arrays]) -> list[Arrays] | None:
+        requests, results = [self._take() for _ in pieces], None
+        if all(map(_Request.fill, requests, pieces)):
+            for held in requests:
+                held.request.start_async()
+            for held in requests:
+                held.request.wait()
+            results = [held.results() for held in requests]
+        self._idle += requests  # Not after an error, since some may still be running.
+        return results
+
+    def _take(self) -> _Request:
         try:
-            held = self._idle.pop()
+            return self._idle.pop()
         except IndexError:
-            held = self._request()
-        request, inputs, outputs = held
-        try:
-            for buffer, port in inputs:
-                if not limits.admits(arrays[port]):
-                    return None
-                buffer[...] = arrays[port]
-            request.infer(share_outputs=True)
-            return [buffer.copy() for buffer in outputs]
-        finally:
-            self._idle.append(held)
+            return self._new()

@@ -45,10 +45,7 @@ class Worker:
     """Each record is a call of its own. So only the model's own batching ever joins two."""
 
     def __init__(self, job: Job, source: Source | None = None) -> None:
-        try:
-            self._model = loading.load(job.model, job.options, job.serving, job.samples, source)
-        except InputError:  # The model may refuse all of those records.
-            self._model = loading.load(job.model, job.options, job.serving, (), source)
+        self._model = loading.load(job.model, job.options, job.serving, job.samples, source)
         self._name, self._signature = job.signature, self._model.signatures[job.signature]
         self._pool = ThreadPoolExecutor(1 if self._model._changes_state else _CLIENTS)
 

@@ -18,14 +18,14 @@ from typing import Any
 import filelock
 
 from tensorlift import storage
-from tensorlift._environment import cache_folder
+from tensorlift._environment import cache_folder, core_count
 from tensorlift._graph.meta_graph import MODEL_FILES
 from tensorlift._lowering.guard import Guard
 from tensorlift._lowering.sightings import Sighting
 
 FORMAT_VERSION = 1
-# The forms of a stage. The other two are named for their engines.
-PLAIN, XLA = "tensorflow", "xla"
+# The forms of a stage, besides `openvino` and `jax`. Each begins with its engine.
+PLAIN, XLA, STREAMS = "tensorflow", "tensorflow with XLA", "openvino in streams"
 # The routes through a signature: its graph untouched; simplified, in one session call, on
 # TensorFlow's threads or the caller's; and as host segments and stages.
 STORED, MERGED, MERGED_HERE, SPLIT = "stored", "merged", "merged_here", "split"
@@ -160,9 +160,8 @@ def _machine() -> tuple[object, ...]:
     with contextlib.suppress(OSError):
         listing = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
         described = repr(re.findall(r"^(?:model name|flags|Features|CPU part).*", listing, re.M))
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     settings = sorted(item for item in os.environ.items() if _STEERING.fullmatch(item[0]))
-    return platform.machine(), described, cores, settings
+    return platform.machine(), described, core_count(), settings
 
 
 def _versions() -> list[str]:

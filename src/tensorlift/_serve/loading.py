@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Sequence
 
 from tensorlift._convert import manifest
 from tensorlift._convert.bench import opened, read_all_samples, set_up
 from tensorlift._convert.options import Options
 from tensorlift._convert.requests.fit import MisfitError, fit
-from tensorlift._convert.requests.samples import Sample
+from tensorlift._convert.requests.samples import Sample, stream
+from tensorlift._convert.warmup import MAX_RECORDS, WARMUP_FILE
 from tensorlift._engines.base import Function
 from tensorlift._engines.batcher import BRIEF
+from tensorlift._errors import InputError
 from tensorlift._graph.source import Source, check_safe_to_run
 from tensorlift._graph.tensorflow import tf
 from tensorlift._serve.choices import SPLIT, Choices, Memory
@@ -24,20 +27,23 @@ from tensorlift._serve.settings import JAX, Serving
 from tensorlift._serve.workshop import Assembly, Workshop
 from tensorlift._targets.tracing import RefusedError
 
+_WARMUPS = 4
+
 
 def load(
     path: str,
     options: Options,
     serving: Serving,
-    samples: Sequence[Sample] | None = None,
+    samples: Sequence[Sample] = (),
     source: Source | None = None,
 ) -> LoadedModel:
-    """`samples` stand in for those that the options name, and `source` is the path, opened."""
+    """`samples` are used unless the model refuses them. `source` is the path, opened."""
     with contextlib.ExitStack() as stack:
         source = source or stack.enter_context(opened(path, options))
         if not options.allow_unsafe:
             check_safe_to_run(source)
-        samples = read_all_samples(options)[0] if samples is None else samples
+        own = read_all_samples(options)[0]
+        samples = own or samples or _warmup(source)
         made = manifest.read_conversion(source.folder)
         sizes = tuple(sorted({*options.batch_sizes, *made.batch_sizes}))
         tolerance = Options(precision=made.precision).allowed_error
@@ -66,10 +72,27 @@ def load(
                     RefusedError
                 ):  # Something has changed that the key misses.
                     return _finish(workshop, forms, choices, options, serving, stack)
-            with set_up(source, options, samples) as bench:
+            with contextlib.ExitStack() as loaded:
+                try:
+                    bench = loaded.enter_context(set_up(source, options, samples))
+                except InputError:
+                    if own or not samples:
+                        raise
+                    bench = loaded.enter_context(set_up(source, options, ()))
                 choices = choose(bench, workshop, forms, serving)
             memory.keep(choices)
         return _finish(workshop, forms, choices, options, serving, stack)
+
+
+def _warmup(source: Source) -> list[Sample]:
+    """A warm-up file holds requests of the shapes that the model was made for."""
+    file, wanted = source.folder / WARMUP_FILE, source.model.signatures
+    found = itertools.islice(stream(str(file)), MAX_RECORDS) if file.is_file() else ()
+    samples = (one for one in found if isinstance(one, Sample) and one.signature in wanted)
+    by_name = itertools.groupby(
+        sorted(samples, key=lambda one: one.signature or ""), lambda one: one.signature
+    )
+    return [one for _, own in by_name for one in itertools.islice(own, _WARMUPS)]
 
 
 def _planning(options: Options, made: Options, serving: Serving, forms: Forms) -> Options:

@@ -7,20 +7,22 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 
 from tensorlift._convert import timing
 from tensorlift._engines.base import Arrays, Program, Task
+from tensorlift._engines.rows import Rows
 from tensorlift._graph.session import RunError
 from tensorlift._lowering.guard import Guard
 from tensorlift._lowering.rows import MixedRowsError
-from tensorlift._serve.choices import PLAIN, XLA, Found, Pick
+from tensorlift._serve.choices import PLAIN, STREAMS, XLA, Found, Pick
 from tensorlift._serve.forms import Form, Forms
 from tensorlift._serve.settings import JAX
 from tensorlift._serve.stages import disagreement, rows_of
 from tensorlift._targets.tracing import RefusedError
 
 BUDGET = 0.3  # Seconds, for each entrant at each size.
-_SIZES = (1, 4, 16, 64, 256)
+_SIZES = (1, 2, 4, 16, 64, 256)
 _GAIN = 0.92  # A size that nobody asked for must cut the time of a row to this share.
 _LONGEST = 0.1  # Seconds. Nobody wants to wait for a longer batch.
 _HOPELESS = 1.75
+_SMALL = 4  # Two rows may take another kernel, and say little of more.
 
 
 def climb(wanted: Collection[int], race: Callable[[int], Pick | None]) -> list[Pick]:
@@ -34,7 +36,7 @@ def climb(wanted: Collection[int], race: Callable[[int], Pick | None]) -> list[P
             if pick := race(size):
                 gains = not best or pick.seconds / size < _GAIN * best
                 picks += [pick] if gains or size in wanted else []
-            growing = bool(pick) and gains
+            growing = bool(pick) and (gains or size < _SMALL)
     return picks
 
 
@@ -51,6 +53,7 @@ class StageRace:
         self._task, self._forms, self._insists = task, forms, insists
         self._tolerance, self._say = tolerance, say
         self._out: dict[Form, str] = {}
+        self._rows: Rows | None = None
 
     def run(self, found: Found, inputs: Mapping[int, Arrays]) -> None:
         """`inputs` are for the batch sizes that were asked for."""
@@ -65,7 +68,7 @@ class StageRace:
             picks = (self._race(size, guards[size], arrays) for size, arrays in inputs.items())
             found.picks = [pick for pick in picks if pick]
             return
-        most = max(counts)
+        self._rows, most = rows, max(counts)
 
         def race(size: int) -> Pick | None:
             arrays = rows.window(counts[most], 0, min(most, size), size)
@@ -97,6 +100,11 @@ class StageRace:
             may_catch_up = form[0] == JAX and self._forms.accelerator
             if times[form] > _HOPELESS * times[best] and not may_catch_up:
                 self._out[form] = f"it took {times[form] / times[best]:.1f} times as long at {size}"
+        twins = [form for form in others if form[0] in (XLA, JAX) and form[1] == "float32"]
+        if len(twins) == 2 and not self._forms.accelerator:
+            self._out[max(twins, key=times.__getitem__)] = (
+                f"it is XLA too, and was slower at {size}"
+            )
         asked = "it was asked for" if self._insists and others else "it is the fastest"
         reason = "; ".join([f"{asked} ({', '.join(results)})", *left_out])
         return Pick(size, best[0], times[best], reason, best[1])
@@ -105,7 +113,9 @@ class StageRace:
         self, size: int, guard: Guard, arrays: Arrays, expected: Arrays
     ) -> Iterator[tuple[Form, Program]]:
         for form in self._forms.candidates()[1:]:
-            if form in self._out:
+            if form in self._out or (
+                form[0] == STREAMS and not self._forms.shares_out(size, self._rows)
+            ):
                 continue
             self._say(f"{_label(form)} at batch {size}")
             try:
@@ -114,7 +124,7 @@ class StageRace:
                 ):
                     raise RefusedError("a compiler", "its sizes are not known in advance")
                 program = self._forms.compile(
-                    self._task, guard, Pick(size, form[0], 0, "", form[1])
+                    self._task, guard, Pick(size, form[0], 0, "", form[1]), self._rows
                 )
                 why = disagreement(expected, program(arrays), self._tolerance)
             except (RefusedError, RunError, RuntimeError) as error:
@@ -126,5 +136,4 @@ class StageRace:
 
 
 def _label(form: Form) -> str:
-    name = "tensorflow with XLA" if form[0] == XLA else form[0]
-    return name if form[1] == "float32" else f"{name} in {form[1]}"
+    return form[0] if form[1] == "float32" else f"{form[0]}, {form[1]}"

@@ -13,7 +13,7 @@ from tensorlift._graph.ir import Graph, is_stateful
 from tensorlift._lowering.batching import ByRows
 from tensorlift._lowering.rows import MixedRowsError
 from tensorlift._records.placement import Placement
-from tensorlift._serve.choices import SPLIT, XLA, Choice, Found
+from tensorlift._serve.choices import SPLIT, Choice, Found
 from tensorlift._serve.forms import Forms
 from tensorlift._serve.settings import TENSORFLOW
 from tensorlift._serve.stages import StageRunner
@@ -97,9 +97,6 @@ def describe(name: str, choice: Choice, batching: bool) -> Iterator[Placement]:
     for stage, found in choice.stages.items():
         alone = f"; calls are not batched, since {found.not_by_rows}" if found.not_by_rows else ""
         for pick in (pick for pick in found.picks if pick.size not in taken):
-            engine, batched = (
-                TENSORFLOW if pick.name == XLA else pick.name,
-                whole or is_batched(found),
-            )
+            engine, batched = pick.name.split()[0], whole or is_batched(found)
             listed.append(Placement(name, stage, pick.size, engine, batched, pick.reason + alone))
     yield from sorted(listed, key=lambda one: int((one.stage or "").rpartition("_")[2]))

@@ -23,7 +23,7 @@ MAX_NEW_SHAPES = 16
 _REMEMBERED = 4096
 _compiling = threading.Lock()  # Tracing is not known to be safe from two threads.
 
-Compile = Callable[[Task, Guard, Pick], Program]
+Compile = Callable[[Task, Guard, Pick, Rows | None], Program]
 
 
 def rows_of(task: Task, found: Found) -> Rows:
@@ -85,7 +85,7 @@ class StageRunner:
         return results
 
     def _program(self, guard: Guard, pick: Pick) -> Program | None:
-        return None if pick.name == PLAIN else self._compile(self._task, guard, pick)
+        return None if pick.name == PLAIN else self._compile(self._task, guard, pick, self._rows)
 
     @staticmethod
     def _key(shapes: tuple[tuple[int, ...], ...], fixed: Mapping[int, Array]) -> Hashable:
@@ -103,7 +103,7 @@ class StageRunner:
                 self._spare -= 1
                 self._exact[key] = None
                 guard = Sighting.of(1, None, arrays, self._task.varying).guard
-                program = self._compile(self._task, guard, self._usual)
+                program = self._compile(self._task, guard, self._usual, None)
                 if not disagreement(expected, attempt(program, arrays), self._tolerance):
                     self._exact[key] = program
         except RefusedError:

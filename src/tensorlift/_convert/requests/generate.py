@@ -51,6 +51,7 @@ class Generator:
         yield from (Style(size=size) for size in dict.fromkeys(given))  # As for a mask beside ids.
         yield first
         yield dataclasses.replace(first, ones=True)
+        yield dataclasses.replace(first, few_ids=True)
         yield from (Style(size=size) for size in (1, 8, 64, 3, 299, 512))
         yield Style(size=1, ones=True)
         yield from (Style(size=3, rank=rank) for rank in (0, 2, 3, 4))

@@ -36,6 +36,7 @@ class Style:
         rank: For an input that declares none. None follows the hints.
         rows: Multiplies the batch, for inputs whose first dimension is really a length.
         ones: Integers that index no table are all one, which suits lengths and masks.
+        few_ids: Those that do are zero or one, for a table that is several tables in one.
         floats: 0 is between zero and one, 1 is signed, and 2 spans the range of a pixel.
         scalar: The value of a lone float. None is between zero and one.
         low: Vectors of floats are near zero, which lets more through if they are thresholds.
@@ -46,6 +47,7 @@ class Style:
     rank: int | None = None
     rows: int = 1
     ones: bool = False
+    few_ids: bool = False
     floats: int = 0
     scalar: float | None = None
     low: bool = False
@@ -77,6 +79,8 @@ class Values:
         if keys:
             return random.choice(keys, shape)
         if dtype in types.INTEGERS:
+            if style.few_ids and hint.limit:
+                return self._random.integers(0, min(2, hint.limit), shape)
             if style.ones and not hint.limit:
                 return np.ones(shape)
             highest = int(np.iinfo(types.to_numpy(dtype)).max) + 1
