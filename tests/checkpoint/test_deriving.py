@@ -177,7 +177,7 @@ def test_export_to_npz_needs_no_pickle_and_changes_no_value(tmp_path):
         checkpoint.export(tmp_path, tmp_path / "out.pt")
 
 
-def test_no_command_holds_a_whole_tensor(tmp_path, monkeypatch):
+def test_no_command_holds_a_whole_tensor(tmp_path):
     """The benchmark measures the memory of whole processes, on a tensor of 2 GiB."""
     size = 96 << 20
     with checkpoint.create(source := tmp_path / "ckpt") as writer:

@@ -15,6 +15,7 @@ from checkpoint.making import VALUE, keras_model, write
 from helpers import PUBLIC_DATA, floats, needs_public_data
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tensorflow.core.framework.types_pb2 import DataType
 
 from tensorlift import InputError, checkpoint
 from tensorlift.checkpoint import _reader, _types
@@ -29,9 +30,7 @@ TENSORS = {
     "words": np.array([b"a", b"bcd", b"", b"\0" * 300], object).reshape(2, 2),
     **{f"scope/{'long' * 50}/{index}": np.int32(index) for index in range(1500)},
 }
-NUMBERS = [
-    name for name in _types.SIZES if hasattr(tf.dtypes.experimental, name) or hasattr(tf, name)
-]
+NUMBERS = [name for name in _types.SIZES if _types.NUMBERS[name] in DataType.values()]
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=40)
 
 
@@ -65,6 +64,13 @@ def test_every_type_in_both_directions(tmp_path, dtype):
         writer.add_chunks("x", stored.info("x"), stored.chunks("x"))
     (restored,) = tf.raw_ops.RestoreV2(prefix=f"{tmp_path}/ours", dtypes=[kind], **names)
     assert restored.numpy().tobytes() == value.tobytes()
+    mean = checkpoint.average([tmp_path / "ours", stored.prefix], tmp_path / "mean").destination
+    assert checkpoint.diff(mean, stored.prefix).equal
+    assert checkpoint.verify(mean).passed
+    assert checkpoint.show(mean).tensors[0].zeros == 1
+    checkpoint.export(mean, tmp_path / "x.npz")
+    with np.load(tmp_path / "x.npz") as exported:
+        assert exported["x"].tolist() == [[1, 0, 1]]
 
 
 @st.composite
@@ -128,7 +134,8 @@ def test_a_tensor_streams_in_order_however_it_was_sliced(data):
         expected = value[tuple(slice(start, None) for start, _ in inner)]
         assert stored.read("x", inner).tolist() == expected.tolist()
         renamed = checkpoint.rename(f"{folder}/c", f"{folder}/out", scopes={"x": "y"}).prefix
-        assert tf.train.load_variable(renamed, "y").tolist() == value.tolist()
+        if value.dtype != object:  # TensorFlow cannot join slices of strings.
+            assert tf.train.load_variable(renamed, "y").tolist() == value.tolist()
 
 
 def test_shards_that_cut_a_variable(tmp_path):

@@ -174,3 +174,29 @@ def test_real_files_of_keras_2():
         model = keras.Sequential([keras.Input(sizes[:1]), *layers])
         report = checkpoint.warm_start(model, PUBLIC_DATA / "checkpoints" / folder, strict=True)
         assert report.unused == ()
+
+
+def test_a_subclassed_keras_model_with_nested_layers(tmp_path):
+    import keras
+
+    class Net(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.scale = self.add_weight((), "random_normal")
+            self.blocks = [
+                keras.layers.Conv1D(2, 1),
+                keras.layers.PReLU(),
+                keras.layers.Conv1D(2, 1),
+            ]
+            self.named = {"cell": keras.layers.GRU(2, dtype="mixed_bfloat16")}
+
+        def build(self, shape):
+            for block in [*self.blocks, *self.named.values()]:
+                block.build(shape)
+
+    old, new = Net(), Net()
+    for model in (old, new):
+        model.build((1, 2, 2))
+    old.save_weights(tmp_path / "m.weights.h5")
+    assert checkpoint.warm_start(new, tmp_path, strict=True).unused == ()
+    assert weights(new) == weights(old)

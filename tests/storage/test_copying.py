@@ -114,3 +114,11 @@ def test_a_side_file_with_other_contents_is_replaced_only_when_told(root, fill):
     assert contents(f"{root}/out") == {"a.json": "run/a.json"}
     with pytest.raises(FileNotFoundError):
         storage.copy_side_files(f"{root}/typo", f"{root}/out", "*.json")
+
+
+def test_a_large_file_is_copied_to_the_byte(tmp_path):
+    with (tmp_path / "large").open("wb") as file:
+        file.seek(70 << 20)
+        file.write(b"end")
+    storage.copy(tmp_path / "large", tmp_path / "copy")
+    assert _copying.same_contents(tmp_path / "large", tmp_path / "copy")

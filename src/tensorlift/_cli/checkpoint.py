@@ -119,7 +119,7 @@ def diff(
 @app.command()
 def rename(
     source: Source,
-    destination: Annotated[str | None, Argument(metavar="[DST]", help=_DESTINATION.help)] = None,
+    destination: Annotated[str | None, Argument(metavar="DST", help=_DESTINATION.help)] = None,
     scope: Annotated[
         list[str] | None,
         Option(metavar="OLD=NEW", help="Repeatable. OLD= removes a scope, and =NEW prepends one."),

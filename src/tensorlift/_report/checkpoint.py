@@ -13,7 +13,7 @@ from tensorlift._report.text import count, plain
 if TYPE_CHECKING:
     from tensorlift import checkpoint
 
-_WIDEST_PADDED = 100
+_WIDEST_PADDED = 160
 
 
 def show_listing(listing: checkpoint.Listing, *, tensors: bool = True) -> Iterator[Text]:

@@ -134,10 +134,8 @@ def replace(path: str, data: bytes, *, durable: bool = True) -> None:
 
 def duplicate(source: Bundle, prefix: str, *, link: bool = False, check: bool = False) -> None:
     """Make `prefix` a copy of a checkpoint, file for file."""
-    listed = (SHARD.fullmatch(file) for file in data_files(source.prefix))
-    shards = [int(found[2]) for found in listed if found and int(found[3]) == source.index.shards]
     with Draft(prefix, source.index.shards, durable=True) as draft:
-        draft.take_shards(source, shards, link=link)
+        draft.take_shards(source, sorted(shards_of(source)), link=link)
         if check:
             try:
                 draft.check(source.index)
@@ -152,6 +150,12 @@ def data_files(prefix: str) -> list[str]:
     folder, name = split(prefix)
     found = (SHARD.fullmatch(file) for file, is_folder in listing(folder).items() if not is_folder)
     return sorted(storage.join(folder, shard[0]) for shard in found if shard and shard[1] == name)
+
+
+def shards_of(stored: Bundle) -> set[int]:
+    """The numbers of the data files that are there."""
+    listed = (SHARD.fullmatch(file) for file in data_files(stored.prefix))
+    return {int(found[2]) for found in listed if found and int(found[3]) == stored.index.shards}
 
 
 def remove_unused(prefix: str, shards: int) -> None:

@@ -54,8 +54,8 @@ class Index:
             if not key.startswith(b"\0")
         }
 
-    def used_shards(self) -> list[int]:
-        return sorted({entry.shard_id for entry in self.entries.values() if not entry.slices})
+    def used_shards(self) -> set[int]:
+        return {entry.shard_id for entry in self.entries.values() if not entry.slices}
 
     def stored(self, name: str) -> list[tuple[list[tuple[int, int]], Any]]:
         """Each stored piece of a tensor: its region and its entry."""

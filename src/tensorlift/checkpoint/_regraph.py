@@ -39,7 +39,7 @@ def move_edges(
     paths = graph.paths(through=rules.scopes)
     valued = holding_values(paths)
     variables = {node for node in paths if node.has_value and not node.children}
-    edges = _plan(paths, variables, rules)
+    edges = _plan(paths, variables, valued, rules)
     if not keep_old:
         for node in paths:
             node.children = {}
@@ -72,7 +72,9 @@ def move_edges(
     return moved, merged
 
 
-def _plan(paths: dict[Node, str], variables: set[Node], rules: Rules) -> list[_Edge]:
+def _plan(
+    paths: dict[Node, str], variables: set[Node], valued: set[Node], rules: Rules
+) -> list[_Edge]:
     edges, new_paths = [], {"": ""}
     for node, path in sorted(paths.items(), key=lambda item: len(item[1])):
         for name, child in node.children.items():
@@ -84,9 +86,10 @@ def _plan(paths: dict[Node, str], variables: set[Node], rules: Rules) -> list[_E
                 check_new_name(old, new)
             else:
                 # Patterns see an object as the start of its variables' names: `enc/`.
-                new = rules.apply_patterns(rules.apply_scope(f"{old}/"), count=False)
+                new = rules.apply(f"{old}/", count=False)
                 new = new[:-1] if new[-1:] in ("", "/") and "//" not in f"/{new}" else following
-                if new != following:
+                # A rule counts where it reaches something saved. Mostly a variable's edge says so.
+                if child.has_value or child.slots or (paths[child] != old and child in valued):
                     rules.apply(f"{old}/")
             new = "/".join(escape(unescape(part)) for part in new.split("/"))
             is_main = paths[child] == old

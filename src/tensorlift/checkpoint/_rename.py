@@ -102,8 +102,10 @@ def _plan(stored: Bundle, rules: Rules, drop: list[str], keep_old: bool) -> _Pla
 
 
 def _write(draft: _commit.Draft, stored: Bundle, plan: _Plan, link: bool) -> None:
-    shards = [shard for shard in plan.index.used_shards() if shard < stored.index.shards]
-    draft.take_shards(stored, shards, link=link)
+    present, used = _commit.shards_of(stored), plan.index.used_shards()
+    draft.take_shards(stored, sorted(present & used), link=link)
+    for shard in present - used:  # A gap in the numbers would look like a lost file.
+        storage.write_bytes(draft.new_shard(shard), b"")
     if plan.graph is not None:
         storage.write_bytes(draft.new_shard(stored.index.shards), plan.graph)
     draft.commit(plan.index)

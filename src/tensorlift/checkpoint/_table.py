@@ -37,6 +37,7 @@ class Table:
         (_, _, offset, length), _ = read_varints(footer, 0, 4)
         self._last_keys: list[bytes] = []
         self._blocks: list[tuple[int, int]] = []
+        self._last: tuple[int, dict[bytes, bytes]] = (-1, {})
         free = 0
         for key, handle in self._entries(offset, length):
             (offset, length), _ = read_varints(handle, 0, 2)
@@ -57,8 +58,10 @@ class Table:
 
     def get(self, key: bytes) -> bytes | None:
         index = bisect.bisect_left(self._last_keys, key)
-        entries = self._entries(*self._blocks[index]) if index < len(self._blocks) else ()
-        return next((value for found, value in entries if found == key), None)
+        if index != self._last[0]:
+            entries = self._entries(*self._blocks[index]) if index < len(self._blocks) else ()
+            self._last = index, dict(entries)
+        return self._last[1].get(key)
 
     def _entries(self, offset: int, size: int) -> Iterator[tuple[bytes, bytes]]:
         block, room = self._block(offset, size), _MAX_GROWTH * (size + _TRAILER)

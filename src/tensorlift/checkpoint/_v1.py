@@ -58,7 +58,7 @@ class V1(Checkpoint):
 
     def _pieces(self, name: str) -> list[Piece]:
         pieces = []
-        for table, extents in self._slices[name]:
+        for table, extents in sorted(self._slices[name], key=lambda found: found[1]):  # As stored.
             try:
                 region = slice_region(extents, self.info(name).shape)
             except CheckpointError as error:

@@ -7,6 +7,7 @@ import errno
 import os
 import shutil
 import stat
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -14,6 +15,7 @@ from typing import BinaryIO
 from tensorlift.storage._paths import file_error
 
 CHUNK = 8 << 20
+_KEEP_SIZE = 1
 
 
 def partial_name() -> str:
@@ -62,14 +64,27 @@ def create(path: Path, *, mode: int = 0o666) -> Iterator[BinaryIO]:
 
 def copy_file(source: Path, destination: Path) -> None:
     with source.open("rb") as reader:
-        mode = os.fstat(reader.fileno()).st_mode & 0o777 | 0o200
-        with create(destination, mode=mode) as writer:
+        found = os.fstat(reader.fileno())
+        with create(destination, mode=found.st_mode & 0o777 | 0o200) as writer:
+            _reserve(writer.fileno(), found.st_size)
             # The kernel copies without passing through us, or shares the blocks where it can.
             # Wherever it gives up, the plain copy goes on, and meets any real fault again.
             with contextlib.suppress(OSError, AttributeError):
                 while os.copy_file_range(reader.fileno(), writer.fileno(), 8 * CHUNK):
                     pass
             shutil.copyfileobj(reader, writer, CHUNK)
+
+
+def _reserve(descriptor: int, size: int) -> None:
+    """Ask for a large file's blocks at once, which is faster than one by one. It may say no.
+
+    `os.posix_fallocate` would not: where the file system cannot, it writes to every block.
+    """
+    if sys.platform == "linux" and size > 8 * CHUNK:
+        import ctypes
+
+        if reserve := getattr(ctypes.CDLL(None), "fallocate64", None):
+            reserve(descriptor, _KEEP_SIZE, ctypes.c_int64(0), ctypes.c_int64(size))
 
 
 def sync(path: Path) -> None:
