@@ -96,6 +96,12 @@ def speed(folder):
 
     shutil.copytree(source, folder / "own")
     race(map(renaming, range(ROUNDS)), out)
+    script = (
+        "import sys, time; from tensorlift import checkpoint; start = time.perf_counter();"
+        "checkpoint.rename(*sys.argv[1:], scopes={'old': 'new'}, link=True);"
+        "print(f'rename(link=True) as a call: {time.perf_counter() - start:.2f} s')"
+    )
+    subprocess.run([sys.executable, "-c", script, source, out], check=True)
 
 
 def memory(folder):

@@ -64,6 +64,12 @@ def test_an_old_backup_of_the_same_name(tmp_path):
     assert [path.name for path in safe.glob("*.data-*")] == [f"ckpt{DATA}"]
 
 
+def test_a_graph_that_only_the_old_copy_has_is_kept(tmp_path):
+    saved(tmp_path / "safe/ckpt", 1)
+    checkpoint.backup(write(tmp_path / "ckpt", {"w": np.float32(1)}), tmp_path / "safe")
+    assert (tmp_path / "safe/kept-1/ckpt.meta").read_text() == "graph 1"
+
+
 @pytest.mark.parametrize("action", [checkpoint.backup, checkpoint.promote])
 def test_a_damaged_source_or_a_bad_copy_replaces_nothing(run, tmp_path, monkeypatch, action):
     action(run / "ckpt-1", tmp_path / "safe")

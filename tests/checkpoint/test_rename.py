@@ -233,6 +233,9 @@ def test_in_place_keeps_a_backup_and_is_harmless_twice(tmp_path, scopes):
     assert "ckpt.meta" not in once
     assert once["before-rename-1/ckpt.meta"] == b"graph"
     assert (judged(source), judged(first.backup)) == (expected, old)
+    (tmp_path / "ckpt.meta").write_text("a graph with the new names")
+    checkpoint.rename(source, scopes=scopes, in_place=True)
+    assert (tmp_path / "ckpt.meta").exists()
     third = checkpoint.rename(source, regexes={"w": "k"}, in_place=True)
     assert (judged(third.backup), judged(first.backup)) == (expected, old)
 

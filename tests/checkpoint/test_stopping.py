@@ -27,6 +27,7 @@ OPERATIONS += [(io, "open"), (shutil, "copyfileobj")]
 
 def save(prefix, value):
     tf.train.Checkpoint(a=tf.Variable(value)).write(str(prefix))
+    prefix.with_suffix(".meta").write_text(f"graph {value}")
     checkpoint.repair(prefix)
 
 

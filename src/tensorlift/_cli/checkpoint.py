@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
+import gc
 import sys
 from collections.abc import Callable, Iterable
 from typing import Annotated, TypeVar
@@ -293,4 +295,6 @@ def _run(
             text = f"{where}{error.strerror or error}. {'' if has_remedy else remedy}"
             raise InputError(text.strip()) from error
 
+    # Python's last search for cycles would take longer than most of these commands' work.
+    atexit.register(gc.freeze)
     return output.run(job, lambda found: filter(None, view(found)), as_json=as_json, debug=debug)

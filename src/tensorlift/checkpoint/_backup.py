@@ -39,10 +39,11 @@ def backup(source: PathLike, destination: PathLike, *, keep: bool = False) -> Co
         old = {other: _digest(storage.join(folder, other)) for other in _commit.checkpoints(folder)}
         replaceable = [[other, digest] for other, digest in old.items() if [other, digest] in ours]
         new, kept = [name, stored.index.digest()], []
-        if name in old and [name, old[name]] not in [new, *replaceable]:
+        is_same = old.get(name) == new[1] and not _commit.has_other_meta(prefix, stored.prefix)
+        if name in old and not is_same and [name, old[name]] not in replaceable:
             kept.append(_set_aside(prefix))
         # One that was there for good, and is the same as the new, stays for good.
-        is_ours = new in replaceable or old.get(name) != new[1]
+        is_ours = new in replaceable or not is_same
         # A stopped run may have left the data of one whose index is gone.
         gone = [pair for pair in ours if _is_orphan(pair, folder, old)]
         _ledger.write(ledger, backups=[*replaceable, *gone, *[new] * is_ours])

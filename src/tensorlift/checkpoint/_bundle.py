@@ -103,8 +103,6 @@ class Bundle(Checkpoint):
             needed = volume(region) * _types.SIZES.get(dtype, 1)
             if entry.size != needed if dtype in _types.SIZES else entry.size < needed:
                 raise self._damaged(name, "its size does not match its shape")
-        if sum(volume(region) for region, _ in parts) != math.prod(self.info(name).shape):
-            raise self._damaged(name, "its slices do not cover it")
         return parts
 
     def _pieces(self, name: str) -> list[Piece]:
@@ -114,8 +112,10 @@ class Bundle(Checkpoint):
         ]
 
     def _check(self, name: str) -> None:
-        dtype = self.info(name).dtype
-        for region, entry in self._stored(name):
+        dtype, parts = self.info(name).dtype, self._stored(name)
+        if sum(volume(region) for region, _ in parts) != math.prod(self.info(name).shape):
+            raise self._damaged(name, "its slices do not cover it")
+        for region, entry in parts:
             if dtype in _types.BYTES:
                 read = self._strings if dtype == "string" else self._variants
                 collections.deque(read(name, entry, volume(region), keep=False), maxlen=0)

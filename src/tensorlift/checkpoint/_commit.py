@@ -23,7 +23,7 @@ from tensorlift.checkpoint._format import SHARD, CheckpointError, shard_name
 from tensorlift.checkpoint._index import Index
 from tensorlift.checkpoint._locate import MODEL_FILES, names_in
 from tensorlift.storage import _local
-from tensorlift.storage._copying import copy_file
+from tensorlift.storage._copying import copy_file, same_contents
 from tensorlift.storage._listing import children
 from tensorlift.storage._parallel import each
 from tensorlift.storage._paths import canonical, file_error, local_path, split
@@ -37,7 +37,7 @@ class Draft:
 
     def __init__(self, prefix: str, shards: int, *, durable: bool = False) -> None:
         self.prefix, self._shards = prefix, shards
-        replaces = storage.exists(f"{prefix}.index")
+        self._replaces = replaces = storage.exists(f"{prefix}.index")
         self._durable = durable or replaces
         counts = {int(found[3]) for file in data_files(prefix) if (found := SHARD.fullmatch(file))}
         self._claimed = max(counts) + 1 if replaces and shards in counts else shards
@@ -82,7 +82,7 @@ class Draft:
             for path in self._copied:
                 sync(path)
         has_meta = meta is not None and storage.exists(meta)
-        if meta and has_meta and not storage.exists(f"{self.prefix}.index"):
+        if meta and has_meta and not self._replaces:
             self._put_meta(meta)  # Someone who sees the index expects all the rest.
             meta = None
         staged, self._made = self._made, []  # If a switch fails, it may still have happened.
@@ -96,10 +96,10 @@ class Draft:
                     copy_file(path, final)
                     sync(final)
         self._switch(exact or index.serialize())
-        if not has_meta:
-            storage.remove(f"{self.prefix}.meta", missing_ok=True)
-        elif meta:
+        if meta and has_meta:
             self._put_meta(meta)
+        elif self._replaces and not has_meta:
+            storage.remove(f"{self.prefix}.meta", missing_ok=True)  # It was the old one's.
         remove_unused(self.prefix, self._shards)
 
     def _put_meta(self, meta: str) -> None:
@@ -150,6 +150,12 @@ def data_files(prefix: str) -> list[str]:
     folder, name = split(prefix)
     found = (SHARD.fullmatch(file) for file, is_folder in listing(folder).items() if not is_folder)
     return sorted(storage.join(folder, shard[0]) for shard in found if shard and shard[1] == name)
+
+
+def has_other_meta(prefix: str, other: str) -> bool:
+    """Whether `prefix` has a graph that `other` does not have too."""
+    own, theirs = f"{prefix}.meta", f"{other}.meta"
+    return storage.exists(own) and not (storage.exists(theirs) and same_contents(own, theirs))
 
 
 def shards_of(stored: Bundle) -> set[int]:

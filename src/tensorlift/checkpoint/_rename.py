@@ -132,7 +132,7 @@ def _in_place(
         ledger = _ledger.read(storage.join(other, _LEDGER))
         if ledger.get("request") == request and ledger.get("after") == digest:
             if not dry_run:
-                _tidy(stored)
+                _tidy(stored, storage.join(other, name))
             notes = (*stored.notes, "These rules were applied before, so nothing was changed.")
             return Renamed(prefix, prefix, False, backup=storage.join(other, name), notes=notes)
         if ledger.get("request") == request and ledger.get("before") == digest:
@@ -143,23 +143,23 @@ def _in_place(
     notes = plan.result.notes
     if storage.exists(f"{prefix}.meta"):
         notes += ("The .meta graph has the old names, and is now only in the backup.",)
-    after = plan.index.digest()
+    after, saved = plan.index.digest(), storage.join(backup, name)
     _ledger.write(storage.join(backup, _LEDGER), request=request, before=digest, after=after)
-    if not storage.exists(storage.join(backup, f"{name}.index")):
-        _commit.duplicate(stored, storage.join(backup, name), link=True)
+    if not storage.exists(f"{saved}.index") or _commit.has_other_meta(prefix, saved):
+        _commit.duplicate(stored, saved, link=True)
     _commit.point_state(backup, name, durable=True)
     if plan.graph is None:
         _commit.replace(f"{prefix}.index", plan.index.serialize())
-        _tidy(stored)
+        _tidy(stored, saved)
     else:
         with _commit.Draft(prefix, plan.index.shards) as draft:
             _write(draft, stored, plan, link=True)
-    saved = storage.join(backup, name)
     return dataclasses.replace(plan.result, written=True, backup=saved, notes=notes)
 
 
-def _tidy(stored: Bundle) -> None:
-    storage.remove(f"{stored.prefix}.meta", missing_ok=True)
+def _tidy(stored: Bundle, saved: str) -> None:
+    if not _commit.has_other_meta(stored.prefix, saved):  # Else it was written for the new names.
+        storage.remove(f"{stored.prefix}.meta", missing_ok=True)
     _commit.remove_unused(stored.prefix, stored.index.shards)
 
 

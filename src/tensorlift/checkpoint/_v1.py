@@ -88,9 +88,9 @@ def _decode(values: Any, dtype: str) -> Array:
 
     kind = _types.to_numpy(dtype)
     if dtype in _RAW:
-        return np.asarray(np.frombuffer(getattr(values, dtype), kind))
+        return np.frombuffer(getattr(values, dtype), kind)
     if dtype in ("float16", "bfloat16"):
-        return np.fromiter(values.halves, np.int32).astype(np.uint16).view(kind)
+        return np.frombuffer(np.fromiter(values.halves, np.int32).astype(np.uint16), kind)
     if dtype in ("string", "int64", "bool"):
         return np.fromiter(getattr(values, dtype), kind)
     return np.fromiter(values.integers, np.int32).astype(kind)
