@@ -144,6 +144,16 @@ def test_a_hostile_object_graph(tmp_path, graph, message):
     assert message in checkpoint.verify(tmp_path).problems[0].detail
 
 
+def test_a_key_belongs_to_the_object_that_names_it_exactly(tmp_path):
+    """Found by the fuzzer: the weight was stripped with an optimizer that claimed its path."""
+    key = "w/.ATTRIBUTES/VARIABLE_VALUE"
+    edges = [{"local_name": "w", "node_id": 1}, {"local_name": "optimizer", "node_id": 2}]
+    claims = [{"attributes": [{"checkpoint_key": name}]} for name in (key, "w/.ATTRIBUTES/other")]
+    graph = _objects._Graph(nodes=[{"children": edges}, *claims]).SerializeToString()
+    write(tmp_path / "ckpt", {OBJECT_GRAPH: graph, key: 1, "stray": 2})
+    assert checkpoint.strip(tmp_path, tmp_path / "out").dropped == ()
+
+
 def test_a_damaged_v1_file(tmp_path):
     path = tmp_path / "model"
     tf.raw_ops.Save(filename=str(path), tensor_names=["x"], data=[floats(50)])

@@ -77,15 +77,17 @@ class Graph:
             raise self._damaged("an edge leads nowhere") from error
         self.root = nodes[0]
         recorded = {
-            object_path(attribute.checkpoint_key): node
+            name: node
             for node in self.paths_with_slots()
             for attribute in node.proto.attributes
+            for name in (attribute.checkpoint_key, object_path(attribute.checkpoint_key))
         }
         self.owners: dict[str, Node] = {}
         self.strays: list[str] = []
         for key in stored:
             # One attribute may stand for several keys, such as a table's keys and values.
-            owner = recorded.get(object_path(key)) or self.find(object_path(key))
+            path = object_path(key)
+            owner = recorded.get(key) or recorded.get(path) or self.find(path)
             if owner and owner.has_value and ATTRIBUTES in key:
                 self.owners[key] = owner
             elif key != OBJECT_GRAPH:
