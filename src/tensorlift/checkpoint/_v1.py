@@ -58,7 +58,7 @@ class V1(Checkpoint):
 
     def _pieces(self, name: str) -> list[Piece]:
         pieces = []
-        for table, extents in self._slices[name]:
+        for table, extents in sorted(self._slices[name], key=lambda found: found[1]):  # As stored.
             try:
                 region = slice_region(extents, self.info(name).shape)
             except CheckpointError as error:
@@ -88,9 +88,9 @@ def _decode(values: Any, dtype: str) -> Array:
 
     kind = _types.to_numpy(dtype)
     if dtype in _RAW:
-        return np.asarray(np.frombuffer(getattr(values, dtype), kind))
+        return np.frombuffer(getattr(values, dtype), kind)
     if dtype in ("float16", "bfloat16"):
-        return np.fromiter(values.halves, np.int32).astype(np.uint16).view(kind)
+        return np.frombuffer(np.fromiter(values.halves, np.int32).astype(np.uint16), kind)
     if dtype in ("string", "int64", "bool"):
         return np.fromiter(getattr(values, dtype), kind)
     return np.fromiter(values.integers, np.int32).astype(kind)
