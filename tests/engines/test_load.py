@@ -113,13 +113,14 @@ def test_requests_are_taken_as_people_write_them(tagger):
     assert model.signatures["serving_default"].inputs["x"] == (np.float32, (None, 64))
 
 
-def test_an_answer_is_the_callers_own(dense):
+def test_an_answer_is_the_callers_own(dense, tagger):
     model, x = tensorlift.load(dense, engine="openvino"), floats(1, 64)
     first = model(x=x)["y"]
     kept = first.copy()
     model(x=-x)["y"][:] = 0
     np.testing.assert_array_equal(first, kept)
     np.testing.assert_array_equal(x, floats(1, 64))
+    assert not np.shares_memory(tensorlift.load(tagger)(word="a", x=x)["x"], x)
 
 
 @pytest.mark.parametrize(
@@ -127,7 +128,17 @@ def test_an_answer_is_the_callers_own(dense):
     [
         (lambda x: tf.tanh(x @ W.astype(np.float64)), tf.float64, "no float64"),
         (lambda x: tf.cast(x * x, tf.float32) @ W, tf.int32, "Mul on integers"),
-        (lambda x: tf.math.lgamma(tf.abs(x @ W) + 1) @ W, tf.float32, "OpenVINO refuses"),
+        (lambda x: tf.math.softplus(x @ W) @ W, tf.float32, "Softplus is not known"),
+        (
+            lambda x: tf.cond(tf.reduce_max(x @ W) > 99, lambda: x, lambda: x @ W),
+            tf.float32,
+            "steers",
+        ),
+        (
+            lambda x: tf.cast(tf.where(x @ W > 99, np.int64(2**40), np.int64(7)), tf.float32) @ W,
+            tf.float32,
+            "SelectV2 on integers",
+        ),
     ],
 )
 def test_a_stage_that_an_engine_refuses_falls_back(tmp_path, function, dtype, why):

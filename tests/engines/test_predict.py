@@ -82,6 +82,42 @@ def test_a_bad_record_is_an_error_with_its_source(dense, tmp_path):
     assert predict(dense, tmp_path / "b.tfrecord", "-o", tmp_path / "none", code=1)["errors"] == 2
 
 
+@pytest.mark.parametrize(
+    ("name", "data", "bad"),
+    [
+        ("part-00000", b'{"x": "a"}\n{"x": "b\n{"x": "ccc"}', [1]),
+        ("nul.jsonl", b'{"x": "a"}\n{"x": \0}\n{"x": "ccc"}', [1]),
+        ("lines.json", b'{"x": "a"}\n{"x": \xe9\n{"x": "ccc"}', [1]),
+        ("list.json", b'["a", {"b64": "?"}, "ccc"]', [1]),
+        ("odd.jsonl", b'"a"\n"\\ud83d"\n' + b"[" * 40 + b'"b"' + b"]" * 40 + b'\n"ccc"', [1, 2]),
+    ],
+)
+def test_one_bad_record_costs_only_itself(tmp_path, name, data, bad):
+    model = export(tmp_path / "m", lambda x: tf.strings.length(x), spec(None, dtype=tf.string))
+    (tmp_path / name).write_bytes(data)
+    predict(model, tmp_path / name, "-o", tmp_path / "out")
+    records = read(tmp_path / "out")
+    assert [index for index, record in enumerate(records) if "error" in record] == bad
+    assert [record["outputs"]["output_0"] for record in (records[0], records[-1])] == [1, 3]
+
+
+def test_a_folder_of_arrays_for_a_fixed_batch(tmp_path):
+    model, folder = export(tmp_path / "m", lambda x: -x, spec(4, 64)), tmp_path / "in"
+    whole = saved(np.savez, x=X)
+    for name, data in (
+        ("a.npz", whole),
+        ("b.npz", whole[:300] + b"?" + whole[301:]),
+        ("c.txt", b""),
+    ):
+        storage.write_bytes(folder / name, data)
+    result = predict(model, folder, "-o", folder / "out")
+    *good, damaged = read(folder / "out")
+    rows = np.concatenate([record["outputs"]["output_0"] for record in good])
+    np.testing.assert_array_equal(rows.astype(np.float32), -X)
+    assert "damaged" in damaged["error"]
+    assert "c.txt" in result["notes"][0]
+
+
 def test_images_and_text_on_another_storage(tmp_path):
     def serve(image):
         sizes = tf.map_fn(lambda i: tf.size(tf.io.decode_png(i)), image, tf.int32)

@@ -122,7 +122,9 @@ class _Request:
                 return False
         return True
 
-    def results(self) -> Arrays:
+    def results(self) -> Arrays | None:
+        if any(map(limits.has_nan, self._outputs)):
+            return None
         return [buffer.copy() for buffer in self._outputs]
 
 
@@ -141,7 +143,8 @@ class _Program:
         return results
 
     def together(self, pieces: Sequence[Arrays]) -> list[Arrays] | None:
-        requests, results = [self._take() for _ in pieces], None
+        requests = [self._take() for _ in pieces]
+        results: list[Arrays | None] = [None]
         if all(map(_Request.fill, requests, pieces)):
             for held in requests:
                 held.request.start_async()
@@ -149,7 +152,7 @@ class _Program:
                 held.request.wait()
             results = [held.results() for held in requests]
         self._idle += requests  # Not after an error, since some may still be running.
-        return results
+        return list(filter(None, results)) if all(results) else None
 
     def _take(self) -> _Request:
         try:

@@ -1,8 +1,9 @@
 """Where OpenVINO's CPU kernels would answer otherwise than TensorFlow's.
 
 They compute float64 as float32, int64 as int32, and much integer arithmetic as float32. Narrow
-integers saturate where TensorFlow wraps, and NaN may be lost in a Relu or a maximum. A stage that
-could show the first kinds is refused, and a request that could show the last is passed on.
+integers saturate where TensorFlow wraps. Some float ops are built from others, and lose small
+results (Softplus, Log1p) or round another way (FloorMod, FakeQuant), so only listed ones are taken.
+NaN may be lost in a Relu or a maximum, so a request that holds or gives one is passed on.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from tensorlift._graph import ops, types
 from tensorlift._graph.editor import value
 from tensorlift._graph.ir import Graph, Node, Tensor
 from tensorlift._graph.types import Array
+from tensorlift._planner.cost import HEAVY
 from tensorlift._planner.support import Support, judge
 
 # Sums of a few such integers are still exact in float32.
@@ -29,6 +31,30 @@ _EXACT = ops.SHAPE_ONLY | {
     *("Select", "SelectV2", "Slice", "Split", "SplitV", "Squeeze", "StridedSlice", "Tile"),
     *("Transpose", "Unpack"),
 }
+_SAFE = (
+    _EXACT
+    | HEAVY
+    | {
+        *("Abs", "Add", "AddN", "AddV2", "BiasAdd", "Ceil", "ClipByValue", "Cos", "Cumsum", "Div"),
+        *("DivNoNan", "Exp", "Floor", "Inv", "Log", "Mul", "Neg", "Pow", "RealDiv", "Reciprocal"),
+        *("Rint", "Round", "Rsqrt", "Sin", "Sqrt", "Square", "SquaredDifference", "Sub"),
+        *("Elu", "LeakyRelu", "LogSoftmax", "Relu", "Relu6", "Selu", "Sigmoid", "Softmax", "Tanh"),
+        *("All", "Any", "LogicalAnd", "LogicalNot", "LogicalOr", "Mean", "Prod", "Sum"),
+        *("AvgPool", "AvgPool3D", "MaxPool", "MaxPool3D", "LRN", "ResizeBilinear"),
+        *("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3", "ResizeNearestNeighbor"),
+        *(
+            "BatchToSpaceND",
+            "DepthToSpace",
+            "SpaceToBatchND",
+            "SpaceToDepth",
+            "ExtractImagePatches",
+        ),
+        *("Fill", "IdentityN", "MatrixBandPart", "MirrorPad", "Placeholder", "StopGradient"),
+        *("TensorListFromTensor", "TensorListGetItem", "TensorListSetItem", "TensorListStack"),
+    }
+)
+_GELU = frozenset({"Erf", "Erfc"})  # Their error is small only beside one, as in that sum.
+_SUMS = frozenset({"Add", "AddV2", "Mul"})
 _SMALL_SUMS = frozenset({"Add", "AddV2", "Neg", "Sub"})
 
 
@@ -45,8 +71,16 @@ def admits(array: Array) -> bool:
     return bool(np.isfinite(array).all())
 
 
+def has_nan(array: Array) -> bool:
+    return array.dtype == np.float32 and math.isnan(np.vdot(array, array))
+
+
 def _objections(graph: Graph, support: Support) -> Iterator[str]:
-    for node in graph.nodes():
+    if support.steered:
+        yield "the request steers a loop or branch, so no test can have covered it"
+    nodes = graph.nodes()
+    bare = {t.node for n in [*nodes, graph.sink] if n.op not in _SUMS for t in n.inputs}
+    for node in nodes:
         if odd := [dtype for dtype in node.dtypes if dtype not in _KNOWN]:
             yield f"it has no {types.name(odd[0])}"
         elif node.bodies and not node.compiled:
@@ -54,17 +88,22 @@ def _objections(graph: Graph, support: Support) -> Iterator[str]:
                 yield from _objections(body, inner)
         elif why := support.reasons.get(node):
             yield f"{node.op} is not safe there: {why}"
-        elif node.op != "Placeholder" and not _is_exact(node, support.varying):
+        elif support.varying.isdisjoint(node.inputs):
+            continue
+        elif not _is_exact(node, support.varying):
             yield f"its {node.op} on integers may round or overflow in another way"
+        elif node.op not in _SAFE and (node.op not in _GELU or node in bare):
+            yield f"its {node.op} is not known to answer alike for every value"
 
 
 def _is_exact(node: Node, varying: Collection[Tensor]) -> bool:
     taken = [tensor for tensor in node.inputs if tensor.dtype in types.INTEGERS]
-    if not any(tensor in varying for tensor in taken):
-        return True
-    for array in (value(tensor) for tensor in taken if tensor.node.value):
+    as_data = node.dtypes[0] in types.INTEGERS or any(tensor in varying for tensor in taken)
+    for array in (value(tensor) for tensor in taken if as_data and tensor.node.value):
         if array is None or (array.size and not admits(array)):
             return False
+    if not any(tensor in varying for tensor in taken):
+        return True
     if node.op == "Cast":
         return node.dtypes[0] in _WIDE or node.dtypes[0] not in types.INTEGERS
     counts = node.op in ("Cumsum", "Sum") and _is_flag(node.inputs[0])

@@ -60,7 +60,7 @@ def wrap_frozen_graph(
     for node in graph_def.node:
         if node.op.startswith(("InitializeTable", "LookupTableImport")) and node.input[0] in tables:
             meta_graph.collection_def["table_initializer"].node_list.value.append(node.name)
-    storage.write_bytes(folder / "saved_model.pb", saved.SerializeToString())
+    storage.write_bytes(folder / "saved_model.pb", saved.SerializeToString(deterministic=True))
 
 
 def _final_nodes(decoder: Decoder, graph_def: Any) -> list[str]:

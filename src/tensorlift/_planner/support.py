@@ -48,6 +48,7 @@ SHAPE_OPERANDS = frozenset(
 _INDEX_OPERANDS = frozenset(
     {"i", "index", "indices", "labels", "segment_ids", "seq_lengths", "sparse_indices", "targets"}
 )
+_FLOORING = frozenset({"FloorDiv", "TruncateDiv"})
 # What `_lowering/checks.py` can check on the device, with the operands that may then vary.
 _CHECKABLE = {
     **dict.fromkeys(ops.DIVISIONS, ("x", "y")),
@@ -157,6 +158,8 @@ def _judge_bodies(node: Node, support: Support, checks: bool) -> None:
 def _can_be_checked(node: Node, support: Support) -> bool:
     if node.op not in _CHECKABLE or ops.ON_HOST in node.attrs:
         return False
+    if node.op in _FLOORING and node.dtypes[0] in types.FLOATS:
+        return False
     operands = node.operands()
     if any(t in support.varying and name not in _CHECKABLE[node.op] for name, t in operands):
         return False
@@ -231,6 +234,10 @@ def _reason_by_operand(node: Node, support: Support) -> str | None:
             return f"its {name} depends on the request, and each value would be a compilation"
         if node.op in ops.DIVISIONS and position == 1 and tensor.dtype in types.INTEGERS:
             return "it refuses some integer operands, which a compiler does not"
+        if node.op in _FLOORING and tensor.dtype in types.FLOATS:
+            return "a compiler divides another way, which can change a rounded quotient"
+        if node.op == "ClipByValue" and position:
+            return "a compiler clips another way where the bounds cross"
         if node.op == "Cast" and tensor.dtype in types.FLOATS and node.dtypes[0] in types.INTEGERS:
             return "a compiler casts a float that is out of range to another integer"
     return None

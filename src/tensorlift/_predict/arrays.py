@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -52,6 +53,8 @@ def read_rows(declared: Mapping[str, Shape], path: str, file: IO[bytes]) -> Iter
         members = {_UNNAMED: file}
         if zipfile.is_zipfile(file):
             archive = stack.enter_context(zipfile.ZipFile(file))
+            if damaged := archive.testzip():  # Or else its rows would be answered first.
+                raise ValueError(f"its {damaged} is damaged")
             names = archive.namelist()
             members = {n.removesuffix(".npy"): stack.enter_context(archive.open(n)) for n in names}
         else:
@@ -66,15 +69,33 @@ def read_rows(declared: Mapping[str, Shape], path: str, file: IO[bytes]) -> Iter
             yield Sample(path, read_arrays(file), is_row=False)
             return
         shared = {key: c.read(c.shape) for key, c in columns.items() if key not in batched}
-        for index, row in enumerate(zip(*(c.rows() for c in batched.values()), strict=True)):
-            values = shared | dict(zip(batched, row, strict=True))
-            yield Sample(f"{path}, row {index + 1}", values, is_row=True)
+        rows = zip(*(column.rows() for column in batched.values()), strict=True)
+        step = max(_fixed_batch(declared.get(key), c.shape) for key, c in batched.items())
+        for start in range(1, counts.pop() + 1, step):
+            if step == 1:
+                yield Sample(
+                    f"{path}, row {start}",
+                    shared | dict(zip(batched, next(rows), strict=True)),
+                    True,
+                )
+            else:
+                stacked = map(np.stack, zip(*itertools.islice(rows, step), strict=True))
+                where = f"{path}, rows {start} to {start + step - 1}"
+                yield Sample(where, shared | dict(zip(batched, stacked, strict=True)), False)
+
+
+def _fixed_batch(declared: Shape, shape: tuple[int, ...]) -> int:
+    """How many rows a request must have, where the array holds several such requests."""
+    size = declared[0] if declared and len(declared) == len(shape) else None
+    return size if size and shape[0] > size and not shape[0] % size else 1
 
 
 def _has_rows(declared: Shape, shape: tuple[int, ...]) -> bool:
     if declared is None or not shape:
         return bool(shape)
     batched = has_batch(declared, np.empty(1)) or declared[:1] == (1,)
-    if len(shape) == len(declared) + 1:  # A stack of whole requests.
+    if (
+        len(shape) == len(declared) + 1 or _fixed_batch(declared, shape) > 1
+    ):  # A stack of whole requests.
         return True
     return batched and shape != declared[1:]

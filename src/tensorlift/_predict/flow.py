@@ -48,7 +48,7 @@ def predict(
     elif workers:
         raise InputError("--workers is for --ray. One process already uses all the cores.")
     parts.check_output(output, options.overwrite)
-    groups = inputs.find(paths, [output, parts.folder_for(output)])
+    groups, notes = inputs.find(paths, [output, parts.folder_for(output)])
     with opened(model, options) as source:
         if not options.allow_unsafe:
             check_safe_to_run(source)
@@ -56,7 +56,11 @@ def predict(
         source = source.serving_only(name)
         fitter = Fitter(source.model.signatures[name])
         declared = {key: node.attrs["shape"] for key, node in fitter.inputs.items()}
-        identity = {"model": model_digest(source.folder), "signature": name}
+        identity = {
+            "model": model_digest(source.folder),
+            "tags": sorted(source.model.tags),
+            "signature": name,
+        }
         kept = Parts(output, {**identity, "input": inputs.digest(groups)}, options.overwrite)
         resumed = records = sum(part.records for part in kept.done.values())
         todo = {index: group for index, group in enumerate(groups) if not kept.is_whole(index)}
@@ -81,7 +85,9 @@ def predict(
     options.say(f"Writing {output}")
     kept.publish()
     errors = sum(part.errors for part in kept.done.values())
-    return Prediction(output, records, errors, resumed, time.perf_counter() - start, first_error)
+    return Prediction(
+        output, records, errors, resumed, time.perf_counter() - start, first_error, notes
+    )
 
 
 def _samples(group: Group, declared: Mapping[str, Shape], fitter: Fitter) -> list[Sample]:

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import hashlib
 import itertools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -42,25 +42,35 @@ class Chunk:
     share: float
 
 
-def find(inputs: Sequence[str], ours: Sequence[str]) -> list[Group]:
-    """The files in order. Folders and patterns never match `ours`, the paths that are written."""
+def find(inputs: Sequence[str], ours: Sequence[str]) -> tuple[list[Group], tuple[str, ...]]:
+    """The files in order, and notes. Nothing matches `ours`, the paths that are written."""
     files: list[str] = []
+    notes = []
+
+    def theirs(paths: Iterable[str]) -> list[str]:
+        return [p for p in paths if is_image(p) or not any(is_within(p, own) for own in ours)]
+
     for given in inputs:
         if not storage.exists(given):
             found, lack = storage.glob(given), "does not exist, and as a pattern it matches no file"
         elif storage.is_dir(given):
-            found, lack = files_in(given), "holds no images, TFRecord, JSON Lines or .npz files"
+            found, others = files_in(given)
+            lack = "holds no images, TFRecord, JSON Lines or .npz files; name others by a pattern"
+            if others := theirs(others):
+                notes.append(
+                    f"Left out {len(others)} of the files in {given}, such as {others[0]}. "
+                    "To run them, name them by a pattern."
+                )
         else:
             found, lack = [given], "is where the results go"
-        kept = [f for f in found if is_image(f) or not any(is_within(f, path) for path in ours)]
-        if not kept:
+        if not (kept := theirs(found)):
             raise InputError(f"The input {given} {lack}. Check the path.")
         files += kept
     groups: list[Group] = []
     for images, run in itertools.groupby(files, is_image):
         names, step = tuple(run), _IMAGES if images else 1
         groups += [names[start : start + step] for start in range(0, len(names), step)]
-    return groups
+    return groups, tuple(notes)
 
 
 def digest(groups: Sequence[Group]) -> str:

@@ -23,3 +23,4 @@ class Prediction(Record):
     resumed: int
     seconds: float
     first_error: str | None
+    notes: tuple[str, ...]

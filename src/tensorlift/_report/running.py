@@ -45,6 +45,7 @@ def show_prediction(result: Prediction) -> Iterator[RenderableType]:
     if result.errors:
         failed = f"{result.errors:,} {'is an error' if result.errors == 1 else 'are errors'}"
         yield plain(f"{failed}. The first is {result.first_error}", "yellow")
+    yield from (plain(note, "yellow") for note in result.notes)
 
 
 def show_benchmark(result: Benchmark) -> Iterator[RenderableType]:

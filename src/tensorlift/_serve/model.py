@@ -93,11 +93,8 @@ class LoadedSignature:
             raise InputError(f"The model refuses this request: {error}") from error
         finally:
             pending.pop()
-        # What TensorFlow returns may be the buffer of a variable, or of an input.
-        return {
-            key: array if array.flags.owndata else array.copy()
-            for key, array in zip(self.outputs, results, strict=True)
-        }
+        # A result may be an input, another result, or the buffer of a variable.
+        return {key: array.copy() for key, array in zip(self.outputs, results, strict=True)}
 
     def _array(self, key: str, inputs: Mapping[str, Any]) -> Array:
         self._check_names(inputs)

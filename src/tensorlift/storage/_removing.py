@@ -127,5 +127,8 @@ def _remove_remote(remote: Remote) -> None:
         each(remove_key, keys)
         if keys == [remote.inner]:
             return
+        if exists(remote.url) and not remote.objects():  # Some other stores keep empty folders.
+            with remote.errors():
+                remote.system.rm(remote.inner, recursive=True)
     if exists(remote.url):
         raise file_error(errno.ENOTEMPTY, remote.url, "Some of it is still there")

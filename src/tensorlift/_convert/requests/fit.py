@@ -90,14 +90,21 @@ def has_batch(declared: Shape, array: Array) -> bool:
 
 
 def as_array(value: Any, key: str, dtype: int) -> Array:
-    if dtype == types.STRING:
-        items = np.array(value, object)
-        if not all(isinstance(item, str | bytes) for item in items.flat):
-            raise MisfitError(f"{key} takes strings, in rows of one length")
-        encoded = [
-            item.encode(errors="replace") if isinstance(item, str) else item for item in items.flat
-        ]
-        return np.array(encoded, object).reshape(items.shape)
+    try:
+        return _strings(value, key) if dtype == types.STRING else _numbers(value, key, dtype)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise MisfitError(f"{key} is no array of {types.name(dtype)}: {error}") from error
+
+
+def _strings(value: Any, key: str) -> Array:
+    items = np.array(value, object)
+    if not all(isinstance(item, str | bytes) for item in items.flat):
+        raise MisfitError(f"{key} takes strings or base64, in rows of one length")
+    encoded = [item.encode() if isinstance(item, str) else item for item in items.flat]
+    return np.array(encoded, object).reshape(items.shape)
+
+
+def _numbers(value: Any, key: str, dtype: int) -> Array:
     try:
         array = np.asarray(value)
     except ValueError as error:

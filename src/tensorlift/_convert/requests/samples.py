@@ -74,7 +74,7 @@ def read_samples(path: str) -> tuple[list[Sample], bool]:
     """Up to `MAX_SAMPLES` samples, and whether there were more."""
     if not storage.exists(path):
         raise InputError(f"The samples {path} do not exist. Check the path.")
-    files = files_in(path) if storage.is_dir(path) else [path]
+    files = files_in(path)[0] if storage.is_dir(path) else [path]
     samples = []
     for item in itertools.islice((x for file in files for x in stream(file)), MAX_SAMPLES + 1):
         if isinstance(item, Broken):
@@ -85,11 +85,12 @@ def read_samples(path: str) -> tuple[list[Sample], bool]:
     return samples[:MAX_SAMPLES], len(samples) > MAX_SAMPLES
 
 
-def files_in(folder: str) -> list[str]:
-    """Its images or, if it has none, its shards."""
+def files_in(folder: str) -> tuple[list[str], list[str]]:
+    """Its images or, if it has none, its shards; and then its other files that are not hidden."""
     shown = [name for name in storage.list_files(folder) if not _HIDDEN.search(name)]
     names = list(filter(is_image, shown)) or [name for name in shown if _SHARD.search(name)]
-    return [storage.join(folder, name) for name in names]
+    others = sorted(set(shown).difference(names))
+    return [storage.join(folder, n) for n in names], [storage.join(folder, n) for n in others]
 
 
 def is_image(path: str) -> bool:
@@ -174,11 +175,13 @@ def _is_example(record: bytes) -> bool:
 
 def _text(path: str, file: IO[bytes]) -> Iterator[Item]:
     """Lines of text, lines of JSON, or one JSON document. The first lines decide."""
-    lines = text.lines(file)
-    first = list(itertools.islice(lines, 2))
     name = path.lower().removesuffix(".gz")
     by_line = name.endswith((".jsonl", ".ndjson"))
     is_json = by_line or name.endswith(".json")
+    if not (is_json or name.endswith(".txt")):
+        text.check_is_text(file)
+    lines = text.lines(file)
+    first = list(itertools.islice(lines, 2))
     if first and (is_json or (first[0][1].lstrip()[0] in "{[" and not name.endswith(".txt"))):
         parsed = [_is_json(line) for _, line in first]
         if parsed == [True, True]:
@@ -187,10 +190,20 @@ def _text(path: str, file: IO[bytes]) -> Iterator[Item]:
             try:
                 yield from _document(path, text.read(file, MAX_DOCUMENT))
                 return
-            except json.JSONDecodeError as error:
+            except ValueError as error:
+                objects = (
+                    ok and line.lstrip()[0] == "{"
+                    for ok, (_, line) in zip(parsed, first, strict=True)
+                )
                 if is_json and not any(parsed):
-                    yield Broken(path, f"{path} is not valid JSON: {error}. Mend it.")
+                    kind = (
+                        "is not valid JSON"
+                        if isinstance(error, json.JSONDecodeError)
+                        else "cannot be read"
+                    )
+                    yield Broken(path, f"{path} {kind}: {error}. Mend it.")
                     return
+                is_json = is_json or any(objects)
             first, lines = [], text.lines(file)
     for number, line in itertools.chain(first, lines):
         yield from _line(f"{path}, line {number}", line, is_json)
@@ -205,7 +218,7 @@ def _is_json(line: str) -> bool:
 
 
 def _document(path: str, document: str) -> list[Sample]:
-    whole = json.loads(document, object_hook=_bytes)
+    whole = _JSON.decode(document)
     return _request(path, {"instances": whole} if isinstance(whole, list) else whole)
 
 
@@ -227,8 +240,8 @@ def _bytes(item: dict[str, Any]) -> Any:
     code = "".join(str(item["b64"]).split()).rstrip("=")
     try:
         return base64.b64decode(code + "=" * (-len(code) % 4), altchars="-_", validate=True)
-    except ValueError as error:
-        raise ValueError(f"a b64 value is not base64 ({error})") from error
+    except ValueError:
+        return item  # No input takes this, so it fails its own record alone.
 
 
 _JSON = json.JSONDecoder(object_hook=_bytes)

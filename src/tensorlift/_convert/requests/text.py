@@ -39,16 +39,20 @@ def read(file: IO[bytes], limit: int) -> str:
     return whole
 
 
+def check_is_text(file: IO[bytes]) -> None:
+    with _decoding(file) as reader:
+        if "\0" in reader.read(_SNIFFED):
+            raise ValueError("it is no .npz, TFRecord, image or text, or it is truncated")
+
+
 @contextlib.contextmanager
 def _decoding(file: IO[bytes]) -> Iterator[IO[str]]:
     file.seek(0)
-    start = file.read(_SNIFFED)
+    start = file.read(4)
     file.seek(0)
     encoding = next((name for mark, name in _BOMS if start.startswith(mark)), "utf-8-sig")
     if encoding == "utf-8-sig" and b"\0" in start[:2]:  # UTF-16 with no mark.
         encoding = "utf-16-le" if start[0] else "utf-16-be"
-    if "\0" in start.decode(encoding, "ignore"):
-        raise ValueError("it is no .npz, TFRecord, image or text, or it is truncated")
     reader = io.TextIOWrapper(file, encoding, "surrogateescape")
     try:
         yield reader
