@@ -26,12 +26,15 @@ lint: install
 	$(BIN)/lint-imports --no-cache
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2
 
 benchmark: install
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/lowering.py
+	$(BIN)/python benchmarks/engines.py
+	$(BIN)/python benchmarks/concurrency.py
+	$(BIN)/python benchmarks/checkpoints.py
 
 pins:
 	$(BIN)/uv pip compile --quiet pyproject.toml --universal --python-version 3.11 --no-header --no-annotate \

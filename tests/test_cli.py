@@ -13,17 +13,17 @@ from keras import layers
 from typer.testing import CliRunner
 
 from tensorlift import storage
-from tensorlift._cli import app
+from tensorlift._cli import build
 
 
 def run(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)), env={"COLUMNS": "200"})
+    return CliRunner().invoke(build(), list(map(str, arguments)), env={"COLUMNS": "200"})
 
 
 def test_help_imports_neither_tensorflow_nor_jax():
     script = (
         "import sys, tensorlift._cli, tensorlift.checkpoint\n"
-        "tensorlift._cli.app(['convert', '--help'], standalone_mode=False)\n"
+        "tensorlift._cli.build()(['convert', '--help'], standalone_mode=False)\n"
         "assert not {'tensorflow', 'jax'} & set(sys.modules)"
     )
     done = subprocess.run(

@@ -1,23 +1,24 @@
 """Convert a TensorFlow SavedModel into a faster one that gives the same answers."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from tensorlift import checkpoint, ops, storage, tpu
-from tensorlift._api import convert, load, plan, verify
-from tensorlift._errors import (
-    InputError,
-    OverloadedError,
-    PlacementError,
-    TensorliftError,
-    VerificationError,
-)
-from tensorlift._records.placement import Placement
-from tensorlift._records.plan import Plan
-from tensorlift._records.report import Report, Verification
-from tensorlift._stage import stage
+from tensorlift import _lazy
 
 if TYPE_CHECKING:
+    from tensorlift import checkpoint, ops, storage, tpu
+    from tensorlift._api import convert, load, plan, verify
+    from tensorlift._errors import (
+        InputError,
+        OverloadedError,
+        PlacementError,
+        TensorliftError,
+        VerificationError,
+    )
+    from tensorlift._records.placement import Placement
+    from tensorlift._records.plan import Plan
+    from tensorlift._records.report import Report, Verification
     from tensorlift._serve.model import LoadedModel
+    from tensorlift._stage import stage
 
 __all__ = [
     "InputError",
@@ -41,10 +42,16 @@ __all__ = [
     "verify",
 ]
 
+_HOMES = {
+    "": "checkpoint ops storage tpu",
+    "_api": "convert load plan verify",
+    "_errors": "InputError OverloadedError PlacementError TensorliftError VerificationError",
+    "_records.placement": "Placement",
+    "_records.plan": "Plan",
+    "_records.report": "Report Verification",
+    "_serve.model": "LoadedModel",
+    "_stage": "stage",
+}
 
-def __getattr__(name: str) -> Any:
-    if name != "LoadedModel":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from tensorlift._serve.model import LoadedModel  # It imports TensorFlow.
-
-    return LoadedModel
+if not TYPE_CHECKING:
+    __getattr__, __dir__ = _lazy.on_first_use(__name__, _HOMES), __all__.copy

@@ -9,11 +9,11 @@ from checkpoint.making import judged, layer, write
 from typer.testing import CliRunner
 
 from tensorlift import checkpoint
-from tensorlift._cli import app
+from tensorlift._cli import build
 
 
 def run(line, *more):
-    return CliRunner().invoke(app, ["checkpoint", *line.split(), *more])
+    return CliRunner().invoke(build(), ["checkpoint", *line.split(), *more])
 
 
 @pytest.fixture(autouse=True)
@@ -96,7 +96,7 @@ def test_listing_and_renaming_import_nothing_heavy():
     script = (
         "import sys, tensorlift._cli\n"
         "for line in ('list objects', 'rename objects new --scope a=b', 'backup new safe'):\n"
-        "    assert not tensorlift._cli.app(['checkpoint', *line.split()], standalone_mode=False)\n"
+        "    assert not tensorlift._cli.build()(['checkpoint', *line.split()], standalone_mode=False)\n"
         "assert not {'tensorflow', 'numpy', 'fsspec', 'h5py'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -8,11 +8,11 @@ from typer.testing import CliRunner
 from tensorlift._bench import loadgen
 from tensorlift._bench.clients import closed_loop
 from tensorlift._bench.settings import SCENARIOS, Trial
-from tensorlift._cli import app
+from tensorlift._cli import build
 
 
 def bench(*arguments):
-    return CliRunner().invoke(app, ["bench", *map(str, arguments), "--seconds", "0.05"])
+    return CliRunner().invoke(build(), ["bench", *map(str, arguments), "--seconds", "0.05"])
 
 
 def test_two_models_take_turns_at_each_size_and_crowd(dense, tmp_path):

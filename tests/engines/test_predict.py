@@ -16,7 +16,7 @@ from helpers import Served, export, floats, spec
 from typer.testing import CliRunner
 
 from tensorlift import storage
-from tensorlift._cli import app
+from tensorlift._cli import build
 from tensorlift._convert.tfrecord import join_records
 from tensorlift._predict import inputs, parts
 
@@ -25,7 +25,7 @@ X = floats(100, 64)
 
 def predict(*arguments, code=0):
     line = ["predict", *map(str, arguments), "--engine", "tensorflow", "--json"]
-    done = CliRunner().invoke(app, line)
+    done = CliRunner().invoke(build(), line)
     assert done.exit_code == code, done.output
     return json.loads(done.stdout)
 

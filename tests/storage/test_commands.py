@@ -11,12 +11,12 @@ from typer.testing import CliRunner
 
 import tensorlift
 from tensorlift import storage
-from tensorlift._cli import app
+from tensorlift._cli import build
 from tensorlift.storage._remote import Remote
 
 
 def run(*arguments):
-    result = CliRunner().invoke(app, [*map(str, arguments), "--json"])
+    result = CliRunner().invoke(build(), [*map(str, arguments), "--json"])
     assert result.exit_code == 0, result.output
     return json.loads(result.stdout)
 

@@ -2,40 +2,45 @@
 
 from __future__ import annotations
 
-from importlib import metadata
+import atexit
+import gc
+import importlib
+import sys
+from collections.abc import Iterable
 from typing import Annotated
 
 import typer
 
-from tensorlift._cli import checkpoint
-from tensorlift._cli.bench import bench
-from tensorlift._cli.convert import convert
-from tensorlift._cli.flags import WithRay
-from tensorlift._cli.plan import plan
-from tensorlift._cli.predict import predict
-from tensorlift._cli.verify import verify
+COMMANDS = ("plan", "convert", "verify", "predict", "bench", "checkpoint")
 
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-for _command in (plan, convert, verify):
-    app.command()(_command)
-app.command(cls=WithRay)(predict)
-app.command()(bench)
-app.add_typer(checkpoint.app)
+
+def build(names: Iterable[str] = COMMANDS) -> typer.Typer:
+    """Each module has a function of its own name, or an `app` with several."""
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_main)
+    for name in names:
+        module = importlib.import_module(f"{__name__}.{name}")
+        if hasattr(module, "app"):
+            app.add_typer(module.app)
+        else:
+            app.command(cls=getattr(module, "PARSER", None))(getattr(module, name))
+    return app
 
 
 def _print_version(wanted: bool) -> None:
     if wanted:
+        from importlib import metadata
+
         print(f"tensorlift {metadata.version('tensorlift')}")
         raise typer.Exit
 
 
-@app.callback()
 def _main(
     version: Annotated[
         bool, typer.Option("--version", help="Show the version.", callback=_print_version)
@@ -45,4 +50,6 @@ def _main(
 
 
 def main() -> None:
-    app(prog_name="tensorlift")
+    # Start-up, and Python's last search for cycles, would take longer than some commands' work.
+    atexit.register(gc.freeze)
+    build([name for name in sys.argv[1:2] if name in COMMANDS] or COMMANDS)(prog_name="tensorlift")

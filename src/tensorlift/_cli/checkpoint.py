@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import atexit
 import functools
-import gc
 import sys
 from collections.abc import Callable, Iterable
 from typing import Annotated, TypeVar
@@ -14,7 +12,6 @@ from typer import Argument, Exit, Option, Typer
 
 from tensorlift import checkpoint
 from tensorlift._cli import output
-from tensorlift._cli.flags import Json
 from tensorlift._errors import InputError
 from tensorlift._records.base import Record
 from tensorlift._report import checkpoint as views
@@ -40,6 +37,7 @@ Match = Annotated[list[str] | None, Option(help="Only names like this, such as '
 Drop = Annotated[list[str] | None, Option(metavar="SCOPE", help="Leave it out; repeatable.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Show what would change, and write nothing.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is at DST.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON document and nothing else.")]
 Debug = Annotated[bool, Option("--debug", help="Show tracebacks.")]
 
 
@@ -295,6 +293,4 @@ def _run(
             text = f"{where}{error.strerror or error}. {'' if has_remedy else remedy}"
             raise InputError(text.strip()) from error
 
-    # Python's last search for cycles would take longer than most of these commands' work.
-    atexit.register(gc.freeze)
     return output.run(job, lambda found: filter(None, view(found)), as_json=as_json, debug=debug)

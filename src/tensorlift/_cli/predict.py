@@ -16,6 +16,8 @@ from tensorlift._records.prediction import Prediction
 from tensorlift._report.running import progress_bar, show_prediction
 from tensorlift._serve.settings import AUTO, ENGINES, Serving
 
+PARSER = flags.WithRay
+
 
 def predict(
     model: flags.Model,

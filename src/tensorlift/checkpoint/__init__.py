@@ -6,9 +6,9 @@ file system of `tensorlift.storage`.
 
 from __future__ import annotations
 
-import importlib
-from collections.abc import Iterable
 from typing import TYPE_CHECKING
+
+from tensorlift import _lazy
 
 if TYPE_CHECKING:
     from tensorlift.checkpoint._average import average
@@ -72,14 +72,13 @@ __all__ = [
     "warm_start",
 ]
 
-# A module is imported when one of its names is first used, so that commands start at once.
 _HOMES = {
     "_average": "average",
     "_backup": "backup",
     "_diff": "diff",
     "_export": "export",
     "_format": "CheckpointError",
-    "_inspect": "list show verify",
+    "_inspect": "list=list_tensors show verify",
     "_maps": "init_map scope_map variable_names",
     "_open": "open",
     "_promote": "promote",
@@ -93,13 +92,4 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> object:
-        for module, names in _HOMES.items():
-            if name in names.split():
-                home = importlib.import_module(f"{__name__}.{module}")
-                return getattr(home, "list_tensors" if name == "list" else name)
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-    def __dir__() -> Iterable[str]:
-        return __all__
+    __getattr__, __dir__ = _lazy.on_first_use(__name__, _HOMES), __all__.copy
