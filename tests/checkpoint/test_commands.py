@@ -96,7 +96,8 @@ def test_listing_and_renaming_import_nothing_heavy():
     script = (
         "import sys, tensorlift._cli\n"
         "for line in ('list objects', 'rename objects new --scope a=b', 'backup new safe'):\n"
-        "    assert not tensorlift._cli.build()(['checkpoint', *line.split()], standalone_mode=False)\n"
+        "    app = tensorlift._cli.build()\n"
+        "    assert not app(['checkpoint', *line.split()], standalone_mode=False)\n"
         "assert not {'tensorflow', 'numpy', 'fsspec', 'h5py'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
