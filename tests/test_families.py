@@ -10,7 +10,17 @@ import pytest
 import resnet50
 import ssd
 import tensorflow as tf
-from helpers import assert_behave_alike, export, floats, for_tpu, lowerings, runs_program, spec
+from helpers import (
+    Served,
+    assert_behave_alike,
+    export,
+    floats,
+    for_tpu,
+    lowerings,
+    runs_program,
+    spec,
+)
+from skimage import data
 
 import tensorlift
 from tensorlift._targets import tpu_compiler
@@ -59,11 +69,17 @@ def test_faster_rcnn_in_one_stage_or_two(tmp_path):
     assert {"Conv2D", "TopKV2", "While", "CropAndResize", "MatMul"} <= device.keys()
     assert device["Exp"] == 2  # The proposals and the refined boxes.
 
-    two = tensorlift.plan(tmp_path / "m", keep_on_host="*NonMaxSuppression*", **TPU)
+    two = for_tpu(
+        tmp_path / "m", keep_on_host="*NonMaxSuppression*", precision="float32", compile=None
+    )
     host, (first, second) = cut(two)
     assert "NonMaxSuppressionV4" in host
     assert (first["Conv2D"], first["MatMul"]) == (device["Conv2D"], 0)
     assert (second["CropAndResize"], second["MatMul"]) == (1, device["MatMul"])
+    (key,) = Served(tmp_path / "m").signatures["serving_default"].inputs
+    request = {key: [tf.io.encode_png(data.astronaut()[::4, ::4]).numpy()]}
+    assert assert_behave_alike(tmp_path / "m", two.destination, [request])
+    assert runs_program(two.destination, **request)
 
 
 def test_gnmt(tmp_path):

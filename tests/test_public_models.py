@@ -112,6 +112,20 @@ def test_it_converts_for_a_tpu_or_says_why_not(name, tmp_path):
     assert op_counts(report.destination, 1)["TPUPartitionedCall"]
 
 
+@pytest.mark.parametrize("name", ["frozen_mtcnn", "frozen_face_mask_ssd"])
+def test_the_detectors_find_the_astronaut_as_before(name, tmp_path):
+    photo = data.astronaut().astype(np.float32)
+    small = tf.image.resize(photo[None] / 255, (260, 260)).numpy()
+    request = {**BY_HAND[name], **({"input": photo} if "mtcnn" in name else {"data_1": small})}
+    wrap_frozen_graph(MODELS / name / "frozen_graph.pb", tmp_path / "original", None, None)
+    expected = Served(tmp_path / "original")(**request)
+    (scores,) = (x for key, x in expected.items() if "prob" in key or "cls" in key)
+    assert scores.max() > 0.9
+    output = convert(MODELS / name, tmp_path / "out").destination
+    assert_same(expected, Served(output)(**request))
+    assert_same(expected, tensorlift.load(output, engine="openvino")(**request))
+
+
 def test_a_dropped_op_is_named():
     with pytest.raises(tensorlift.InputError, match="BoostedTreesBucketize"):
         tensorlift.plan(MODELS / UNRUNNABLE)

@@ -15,8 +15,10 @@ from tensorlift._errors import InputError
 
 LOCAL = "local"
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0"}
-# Or else Ray asks for its own address by routing to an outside one.
-_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_HERE = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Or it routes outside to learn its address.
+    "RAY_worker_niceness": "0",  # Or any other busy process starves the job.
+}
 
 
 @contextlib.contextmanager
@@ -26,7 +28,7 @@ def connected(address: str, spare_cpus: int = 0) -> Iterator[Any]:
     Workers of a local cluster start with a scratch HOME, and should set the real one again.
     """
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_environment(_QUIET | (_LOOPBACK if address == LOCAL else {})))
+        stack.enter_context(_environment(_QUIET | (_HERE if address == LOCAL else {})))
         os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
         import ray
 
