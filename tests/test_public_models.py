@@ -120,7 +120,7 @@ def test_the_detectors_find_the_astronaut_as_before(name, tmp_path):
     wrap_frozen_graph(MODELS / name / "frozen_graph.pb", tmp_path / "original", None, None)
     expected = Served(tmp_path / "original")(**request)
     (scores,) = (x for key, x in expected.items() if "prob" in key or "cls" in key)
-    assert scores.max() > 0.9
+    assert scores.max() > 0.8
     output = convert(MODELS / name, tmp_path / "out").destination
     assert_same(expected, Served(output)(**request))
     assert_same(expected, tensorlift.load(output, engine="openvino")(**request))

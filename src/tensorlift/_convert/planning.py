@@ -66,6 +66,8 @@ def shed_mixers(staged: Staged, decisions: Decisions) -> None:
     moved = False
     for slot in staged.slots:
         nodes, name = slot.part.nodes, slot.lowered and slot.lowered.mixer
+        if any(node.op == "CropAndResize" for node in nodes):
+            continue  # It mixes rows too, and is far from light.
         for mixer in (node for node in nodes if node.name == name and ops.MARKED not in node.attrs):
             before, after = {mixer}, {mixer}
             for node in reversed(nodes):

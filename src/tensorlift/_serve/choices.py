@@ -9,7 +9,7 @@ import json
 import os
 import platform
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
@@ -107,16 +107,17 @@ class Memory:
         digest = hashlib.sha256(repr(key).encode()).hexdigest()
         self._file = cache_folder("engines") / f"{digest}.json"
 
-    @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
+    def get(self, find_out: Callable[[], Choices], *, afresh: bool = False) -> Choices:
         """Workers that start together would spoil each other's timing. One finds out for all."""
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError, NotImplementedError):
                 self._file.parent.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(filelock.FileLock(self._file.with_suffix(".lock")))
-            yield
+            if afresh or not (choices := self._recall()):
+                self._keep(choices := find_out())
+            return choices
 
-    def recall(self) -> Choices | None:
+    def _recall(self) -> Choices | None:
         try:
             stored = json.loads(self._file.read_bytes())
             if stored["sha256"] != _digest(stored["signatures"]):
@@ -133,7 +134,7 @@ class Memory:
         except (OSError, ValueError, KeyError, TypeError):  # Absent or damaged.
             return None
 
-    def keep(self, choices: Choices) -> None:
+    def _keep(self, choices: Choices) -> None:
         with contextlib.suppress(OSError, TypeError):  # That costs only time.
             listed = {name: dataclasses.asdict(choice) for name, choice in choices.items()}
             document = {"format_version": FORMAT_VERSION, "sha256": _digest(listed)}

@@ -54,24 +54,12 @@ def load(
         workshop = Workshop(
             source, _planning(options, made, serving, forms), bool(made.length_buckets)
         )
-        memory = Memory(
-            source.folder,
-            (tf.__version__, [(device.platform, device.device_kind) for device in forms.devices]),
-            (
-                serving.engine,
-                source.model.tags,
-                list(source.model.signatures),
-                sizes,
-                options.threads,
-            ),
-            (made, _shapes(source, samples)),
-        )
-        with memory.turn():
-            if not serving.retune and (choices := memory.recall()):
-                with contextlib.suppress(
-                    RefusedError
-                ):  # Something has changed that the key misses.
-                    return _finish(workshop, forms, choices, options, serving, stack)
+        devices = [(device.platform, device.device_kind) for device in forms.devices]
+        asked = (serving.engine, source.model.tags, list(source.model.signatures), options.threads)
+        shapes = (sizes, _shapes(source, samples))
+        memory = Memory(source.folder, tf.__version__, devices, asked, made, shapes)
+
+        def find_out() -> Choices:
             with contextlib.ExitStack() as loaded:
                 try:
                     bench = loaded.enter_context(set_up(source, options, samples))
@@ -79,20 +67,23 @@ def load(
                     if own or not samples:
                         raise
                     bench = loaded.enter_context(set_up(source, options, ()))
-                choices = choose(bench, workshop, forms, serving)
-            memory.keep(choices)
-        return _finish(workshop, forms, choices, options, serving, stack)
+                return choose(bench, workshop, forms, serving)
+
+        if not serving.retune:
+            with contextlib.suppress(RefusedError):  # Something changed that the key misses.
+                return _finish(workshop, forms, memory.get(find_out), options, serving, stack)
+        return _finish(workshop, forms, memory.get(find_out, afresh=True), options, serving, stack)
 
 
 def _warmup(source: Source) -> list[Sample]:
     """A warm-up file holds requests of the shapes that the model was made for."""
     file, wanted = source.folder / WARMUP_FILE, source.model.signatures
     found = itertools.islice(stream(str(file)), MAX_RECORDS) if file.is_file() else ()
-    samples = (one for one in found if isinstance(one, Sample) and one.signature in wanted)
-    by_name = itertools.groupby(
-        sorted(samples, key=lambda one: one.signature or ""), lambda one: one.signature
-    )
-    return [one for _, own in by_name for one in itertools.islice(own, _WARMUPS)]
+    by_name: dict[str | None, list[Sample]] = {name: [] for name in wanted}
+    for one in found:
+        if isinstance(one, Sample) and len(own := by_name.get(one.signature, [])) < _WARMUPS:
+            own.append(one)
+    return [one for own in by_name.values() for one in own]
 
 
 def _planning(options: Options, made: Options, serving: Serving, forms: Forms) -> Options:
