@@ -96,7 +96,9 @@ class Reference:
             for call in self._calls:
                 tally = tallies[call.signature]
                 # Once a signature has failed, only calls that change state still matter.
-                failed = len(tally.problems) >= _MAX_PROBLEMS and not self.changes_state
+                # More examples of the failure are not worth shaking the original for.
+                enough = 1 if ties.has_probed(call.signature) else _MAX_PROBLEMS
+                failed = len(tally.problems) >= enough and not self.changes_state
                 if call.signature not in unusable and not failed:
                     answer = _answer(run, call.signature, call.request)
                     self._judge(call, answer, tally, ties, tolerance)

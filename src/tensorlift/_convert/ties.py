@@ -60,8 +60,12 @@ class _Probe:
         self._request: Request | None = None
         self._seen: dict[str, list[list[Array]]] = {}
 
+    @property
+    def is_loaded(self) -> bool:
+        return self._session is not None
+
     def load(self, stack: contextlib.ExitStack, scratch: Path, shake_by: float | None) -> None:
-        if self._session is None:
+        if not self.is_loaded:
             graphs = {"floats": Graph(self._graph.inputs, self._floats)}
             if shake_by is not None:
                 graphs["shaken"] = _shake(self._graph.copy(), shake_by)
@@ -100,6 +104,9 @@ class TieJudge:
 
     def close(self) -> None:
         self._stack.close()
+
+    def has_probed(self, signature: str) -> bool:
+        return any(probe.is_loaded for probe in self._probes.get(signature, ()))
 
     def judge(
         self, signature: str, output: str, request: Request, expected: Array, actual: Array
