@@ -139,3 +139,13 @@ def test_the_cpu_takes_a_precision_too(tmp_path):
     assert report.signatures[0].converted
     assert not report.uses_xla
     assert assert_behave_alike(model, report.destination, [{"x": floats(5, 64)}], tolerance=2e-2)
+
+
+def test_a_size_that_is_computed_behind_convolutions_stays_known_to_the_compiler(tmp_path):
+    def serve(x):
+        for _ in range(2):
+            x = tf.nn.conv2d(x, floats(3, 3, 8, 8) / 8, 1, "SAME")
+        return tf.reshape(x, [tf.reduce_prod(tf.shape(x)[:3]), 8]) @ floats(8, 8)
+
+    report = for_tpu(export(tmp_path / "m", serve, spec(None, 4, 4, 8)))
+    assert {"batching", "precision"} <= set(lowerings(report)[0].passes)

@@ -8,6 +8,7 @@ memory. Only the twin suffers, but it must have the device's very graph.
 
 from __future__ import annotations
 
+from tensorlift._graph import ops
 from tensorlift._graph.ir import Graph, Node, Tensor, apply
 from tensorlift._planner.cost import SLIDING
 
@@ -22,7 +23,8 @@ def run(program: Graph) -> None:
         held: dict[Tensor, Tensor] = {}
         for node in graph.nodes():
             longest = max((chained[tensor.node] for tensor in node.inputs), default=0)
-            chained[node] = longest + (node.op in SLIDING)
+            # A size must stay known in advance, and the compiler does not look through a barrier.
+            chained[node] = 0 if node.op in ops.SHAPE_ONLY else longest + (node.op in SLIDING)
             if node.op in _REDUCTIONS and longest > 1:
                 x = node.inputs[0]
                 node.inputs[0] = held.setdefault(x, apply("XlaOptimizationBarrier", x))

@@ -97,7 +97,9 @@ _COLUMNS, _PADDED = 3, ", padded {}"
 _FIGURES: dict[str, Callable[[Compilation], str]] = {
     "Sends": lambda one: some(map(tensor, one.inputs), 3, "\n"),
     "Bytes in": lambda one: _bytes(one.bytes_in) + _bytes(one.padded_bytes_in, _PADDED),
-    "Bytes out": lambda one: _bytes(one.bytes_out) + _bytes(one.padded_bytes_out, _PADDED),
+    "Bytes out": lambda one: (_bytes(one.bytes_out) + _bytes(one.padded_bytes_out, _PADDED)).lstrip(
+        ", "
+    ),
     "TPU compiler": lambda one: one.status if one.hbm_limit else "",
     "Memory": lambda one: _bytes(one.hbm_bytes) + _bytes(one.hbm_limit, " of {}"),
     "FLOPs, loops once": lambda one: count(one.flops) if one.flops else "",
