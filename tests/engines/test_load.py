@@ -182,6 +182,22 @@ def test_jax_checks_an_index_on_the_device(tmp_path, calls):
     assert len(calls) == 1
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda h: tf.math.floordiv(h, 0.1),
+        lambda h: tf.raw_ops.ClipByValue(t=h, clip_value_min=h + 1, clip_value_max=h - 1),
+    ],
+    ids=["floordiv", "crossed_bounds"],
+)
+def test_what_a_compiler_computes_otherwise_stays_on_the_host(tmp_path, function):
+    swap = np.eye(64, dtype=np.float32)[::-1].copy()
+    path = export(tmp_path / "m", lambda x: function(x @ swap) @ swap, spec(None, 64))
+    model = tensorlift.load(path, engine="jax")
+    assert "jax" in engines_of(model)
+    assert assert_alike(path, model, [{"x": (np.arange(64)[None] / 10).astype(np.float32)}], 0)
+
+
 def test_an_engine_with_wrong_answers_is_not_used(dense, monkeypatch):
     run = openvino._Program.__call__
     monkeypatch.setattr(openvino._Program, "__call__", lambda *a: [x * 1.001 for x in run(*a)])

@@ -12,7 +12,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import Served, export, floats, spec
+from helpers import Served, command, export, floats, spec
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from typer.testing import CliRunner
 
 from tensorlift import storage
@@ -101,6 +102,32 @@ def test_one_bad_record_costs_only_itself(tmp_path, name, data, bad):
     assert [record["outputs"]["output_0"] for record in (records[0], records[-1])] == [1, 3]
 
 
+def test_a_resume_with_other_tags_is_refused(tmp_path, monkeypatch):
+    model = export(tmp_path / "m", lambda x: -x, spec(None, 64))
+    graphs = SavedModel.FromString((model / "saved_model.pb").read_bytes())
+    graphs.meta_graphs.append(graphs.meta_graphs[0])
+    graphs.meta_graphs[1].meta_info_def.tags[:] = ["other"]
+    (model / "saved_model.pb").write_bytes(graphs.SerializeToString())
+    (source := tmp_path / "x.jsonl").write_text(json_lines(X[:2]))
+    monkeypatch.setattr(parts.Parts, "publish", lambda _: None)
+    predict(model, source, "-o", tmp_path / "out")
+    refusal = predict(model, source, "-o", tmp_path / "out", "--tags", "other", code=2)
+    assert "tags" in refusal["error"]
+
+
+def test_a_frozen_graph_resumes_in_another_process(tmp_path, monkeypatch):
+    with tf.Graph().as_default() as graph:
+        x = tf.compat.v1.placeholder(tf.float32, (None, 64), "x")
+        for index in range(6):  # Maps are written in an order that differs between processes.
+            tf.matmul(x, floats(64, 2, seed=index), name=f"y{index}")
+    (model := tmp_path / "frozen.pb").write_bytes(graph.as_graph_def().SerializeToString())
+    (source := tmp_path / "x.jsonl").write_text(json_lines(X[:2]))
+    monkeypatch.setattr(parts.Parts, "publish", lambda _: None)
+    predict(model, source, "-o", tmp_path / "out")
+    done = command("predict", model, source, "-o", tmp_path / "out", "--json")
+    assert json.loads(done.stdout).get("resumed") == 2, done.stderr
+
+
 def test_a_folder_of_arrays_for_a_fixed_batch(tmp_path):
     model, folder = export(tmp_path / "m", lambda x: -x, spec(4, 64)), tmp_path / "in"
     whole = saved(np.savez, x=X)
@@ -185,7 +212,7 @@ def test_nothing_is_overwritten_or_mixed_up(dense, tmp_path, monkeypatch):
         predict(dense, source, "-o", tmp_path / "out")
     source.write_text(json_lines(-X))
     for arguments, message in (
-        ([source, "-o", tmp_path / "out"], "another input"),
+        ([source, "-o", tmp_path / "out"], "differs in its input"),
         ([source, "-o", source], "exists"),
         ([source, "-o", source, "--overwrite"], "where the results go"),
         ([source, "-o", tmp_path], "is a folder"),

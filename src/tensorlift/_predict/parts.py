@@ -71,7 +71,7 @@ class Parts:
         if changed := [key for key, value in self._job.items() if self._earlier.get(key) != value]:
             if self.done and not overwrite:
                 raise InputError(
-                    f"{self._folder} holds the work of a run with another {changed[0]}. "
+                    f"{self._folder} holds the work of a run that differs in its {changed[0]}. "
                     "Repeat that run to finish it, or pass --overwrite to start again."
                 )
             storage.remove(self._folder, missing_ok=True)

@@ -110,6 +110,7 @@ class Memory:
     def get(self, find_out: Callable[[], Choices], *, afresh: bool = False) -> Choices:
         """Workers that start together would spoil each other's timing. One finds out for all."""
         with contextlib.ExitStack() as stack:
+            # A cache that is read-only, or on a file system without locks, costs only time.
             with contextlib.suppress(OSError, NotImplementedError):
                 self._file.parent.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(filelock.FileLock(self._file.with_suffix(".lock")))
