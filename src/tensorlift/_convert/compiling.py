@@ -17,6 +17,7 @@ from tensorlift._lowering.lower import Case
 from tensorlift._lowering.opened import shapes_within
 from tensorlift._lowering.settings import PASSES
 from tensorlift._lowering.sightings import Sighting, extrapolate
+from tensorlift._planner.reasons import REFUSED
 from tensorlift._records.plan import Compilation, Lowering, TensorSpec
 from tensorlift._records.report import DroppedPass
 from tensorlift._targets import tpu, tpu_compiler
@@ -150,7 +151,7 @@ class Compilers:
         names = [node.name for node in slot.part.nodes]
         blamed = [nodes[first].name] if nodes and nodes[first].name in names else names
         self._decisions.refused.setdefault(slot.signatures[0], {}).update(
-            dict.fromkeys(blamed, refusal_up_to(first) or refusal)
+            dict.fromkeys(blamed, REFUSED.about(refusal=refusal_up_to(first) or refusal))
         )
         raise PlanAgain
 

@@ -19,6 +19,7 @@ from tensorlift._lowering.buckets import Padding
 from tensorlift._passes.pipeline import PassError
 from tensorlift._planner.cost import multiplies
 from tensorlift._planner.plan import Part
+from tensorlift._planner.reasons import MIXES_ROWS
 from tensorlift._planner.rules import matches
 from tensorlift._records.plan import Plan
 
@@ -75,8 +76,7 @@ def shed_mixers(staged: Staged, decisions: Decisions) -> None:
             for node in nodes:
                 after.update([] if after.isdisjoint(node.sources()) else [node])
             if not all(any(map(multiplies, side.intersection(nodes))) for side in (before, after)):
-                why = "it mixes rows, and would keep the stage from being batched"
-                decisions.refused.setdefault(slot.signatures[0], {})[mixer.name] = why
+                decisions.refused.setdefault(slot.signatures[0], {})[mixer.name] = MIXES_ROWS
                 moved = True
     if moved:
         raise PlanAgain

@@ -24,6 +24,7 @@ from tensorlift._passes.freeze import read_only_values
 from tensorlift._passes.pipeline import OPTIONS, SIMPLIFYING, PassError, Pipeline
 from tensorlift._planner.outline import outline
 from tensorlift._planner.plan import Part, describe, plan_graph
+from tensorlift._planner.reasons import Reason
 from tensorlift._planner.rules import Rules
 from tensorlift._records.plan import SignaturePlan
 from tensorlift._records.report import DroppedPass, StageChoice
@@ -86,7 +87,7 @@ class Decisions:
 
     dropped: list[DroppedPass] = field(default_factory=list)
     left: dict[str, str] = field(default_factory=dict)
-    refused: dict[str, dict[str, str]] = field(default_factory=dict)
+    refused: dict[str, dict[str, Reason]] = field(default_factory=dict)
     padding: dict[str, buckets.Padding] = field(default_factory=dict)
     _simplified: dict[Graph, tuple[set[str], Graph, list[str]]] = field(default_factory=dict)
 
@@ -152,7 +153,7 @@ class Staged:
         size, length = options.batch_sizes[0], next(iter(options.length_buckets), None)
         parts = plan_graph(graph, self.input_shapes(name, size, length), size, rules)
         self.parts[name] = parts
-        self.plans |= {name: describe(name, parts) for name in names}
+        self.plans |= {name: describe(name, self.signature(name), parts) for name in names}
         calls = {} if STAGES in skip else outline(parts)
         reuses = not options.settings.lowers and REUSE_TURNS not in skip
         if reuses and reuse_turns(graph, parts, calls):

@@ -17,13 +17,9 @@ from tensorlift._graph import frames, ops, types
 from tensorlift._graph.ir import Graph, Node, ancestors
 from tensorlift._planner.cost import Costs
 from tensorlift._planner.edges import nodes_to_shed
+from tensorlift._planner.reasons import DEFAULT, FEWER_BYTES, HOST_LIST, REPEATS, TOO_SMALL, Reason
 from tensorlift._planner.support import is_leaf
 
-TOO_SMALL = "it would be in a stage too small to pay for its call"
-FEWER_BYTES = "fewer bytes cross between host and device with it here"
-HOST_LIST = "it shares a tensor list with the host, and lists cannot cross"
-DEFAULT = "it is the default value of an input"
-REPEATS = "without it, the stage can be skipped in a turn that repeats its inputs"
 COSTLY_TURN = 2_000_000  # FLOPs outside products, for which comparing inputs is next to free.
 _COSTLY, _LIGHT = 0.25, 0.05  # Shares of a stage's costliest op, and of all its FLOPs.
 MIN_FLOPS = 4096  # Less than this does not pay for a call on the CPU.
@@ -57,7 +53,7 @@ class Cutter:
     """
 
     def __init__(
-        self, graph: Graph, reasons: Mapping[Node, str], costs: Costs, worth: Worth
+        self, graph: Graph, reasons: Mapping[Node, Reason], costs: Costs, worth: Worth
     ) -> None:
         everything = graph.nodes()
         self.reasons = dict(reasons)
@@ -90,7 +86,7 @@ class Cutter:
             self.stages = self._group()
         return bool(changed)
 
-    def _to_host(self, nodes: Iterable[Node], reason: str) -> bool:
+    def _to_host(self, nodes: Iterable[Node], reason: Reason) -> bool:
         moved = {node: reason for node in nodes if node not in self.reasons}
         self.reasons |= moved
         return bool(moved)

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tensorlift._graph import frames, ops, types
 from tensorlift._graph.ir import Graph, Node, Tensor
+from tensorlift._graph.model import Signature
 from tensorlift._graph.types import Shape
 from tensorlift._planner.cost import Costs
 from tensorlift._planner.cut import MIN_FLOPS, Cutter, Worth
+from tensorlift._planner.reasons import MAX_STAGES, Reason
 from tensorlift._planner.rules import ANY_DEVICE, Rules
 from tensorlift._planner.settling import defer_asserts, unsettled
 from tensorlift._planner.support import Support, is_leaf, judge, turn_by_turn
-from tensorlift._records.plan import Op, SignaturePlan, Stage, TensorSpec
+from tensorlift._records.plan import Cause, Op, SignaturePlan, Stage, TensorSpec
 
 _MIN_SHARE = 0.005  # Of the signature's FLOPs, in each device stage.
 _WORTH_ANYWAY = 10**7  # FLOPs. A stage may be one of hundreds alike, each with a small share.
@@ -32,6 +34,7 @@ class Part:
         product_flops: The FLOPs of its convolutions and matrix products.
         looped: Whether it is inside a host loop.
         turns: How often it is guessed to run. Its FLOPs and `input_bytes` are for all turns.
+        reasons: The distinct ones for which its nodes are on the host.
     """
 
     stage: Stage
@@ -44,6 +47,7 @@ class Part:
     looped: bool
     turns: int
     input_bytes: int
+    reasons: Sequence[Reason]
 
 
 def plan_graph(
@@ -66,15 +70,36 @@ def plan_graph(
         if rules.max_stages is None or len(on_device) <= rules.max_stages:
             return parts
         spare = sorted(on_device, key=lambda part: -part.stage.flops)[rules.max_stages :]
-        why = f"--max-stages {rules.max_stages} keeps only the largest device stages"
+        why = MAX_STAGES.about(most=rules.max_stages)
         moved = {node.name: why for part in spare for node in part.nodes}
         rules = dataclasses.replace(rules, refused={**moved, **rules.refused})
 
 
-def describe(name: str, parts: Sequence[Part]) -> SignaturePlan:
+def describe(name: str, signature: Signature, parts: Sequence[Part]) -> SignaturePlan:
+    """Call this before the stages are outlined."""
     stages = tuple(part.stage for part in parts)
     on_device = sum(stage.flops for stage in stages if stage.placement == "device")
-    return SignaturePlan(name, on_device / max(1, sum(stage.flops for stage in stages)), stages)
+    reasons = dict.fromkeys(reason for part in parts for reason in part.reasons)
+    makers = {tensor: part.stage.name for part in parts for tensor in part.outputs}
+    specs: dict[Tensor, TensorSpec] = {}
+    for part in parts:
+        specs |= zip(part.inputs, part.stage.inputs, strict=True)
+        specs |= zip(part.outputs, part.stage.outputs, strict=True)
+
+    def keyed(keys: Iterable[str], tensors: Sequence[Tensor]) -> Iterator[TensorSpec]:
+        for key, tensor in zip(keys, tensors, strict=True):
+            spec = specs.get(tensor) or TensorSpec(key, types.name(tensor.dtype), None, None)
+            yield dataclasses.replace(spec, name=key)
+
+    return SignaturePlan(
+        name=name,
+        device_flops_share=on_device / max(1, sum(stage.flops for stage in stages)),
+        stages=stages,
+        inputs=tuple(keyed(signature.feeds, signature.graph.parameters)),
+        outputs=tuple(keyed(signature.fetches, signature.graph.outputs)),
+        fed_by=tuple(map(makers.get, signature.graph.outputs)),
+        causes=tuple(Cause(str(reason), reason.remedy) for reason in reasons),
+    )
 
 
 class _Planner:
@@ -87,6 +112,7 @@ class _Planner:
     ) -> Iterator[Part]:
         cutter = Cutter(graph, support.reasons, costs, self._worth)
         framed = frames.in_loops(graph.nodes())
+        makers: dict[Tensor, str] = {}
         for nodes in cutter.stages:
             opened = [
                 node
@@ -95,7 +121,8 @@ class _Planner:
             ]
             flops = {node: costs.flops[node] for node in nodes} | dict.fromkeys(opened, 0)
             inputs, outputs = _edge(nodes, cutter.users)
-            on_host = nodes[0] in cutter.reasons
+            reasons = {node: cutter.reasons[node] for node in nodes if node in cutter.reasons}
+            on_host = nodes[0] in reasons
             stage = Stage(
                 name=f"{'host' if on_host else 'device'}_{self._count}",
                 placement="host" if on_host else "device",
@@ -103,8 +130,12 @@ class _Planner:
                 flops=sum(flops.values()),
                 inputs=tuple(_spec(tensor, costs) for tensor in inputs),
                 outputs=tuple(_spec(tensor, costs) for tensor in outputs),
-                ops=tuple(Op(n.name, n.op, cutter.reasons.get(n), flops[n]) for n in nodes),
+                ops=tuple(
+                    Op(n.name, n.op, str(reasons[n]) if on_host else None, flops[n]) for n in nodes
+                ),
+                fed_by=tuple(map(makers.get, inputs)),
             )
+            makers |= dict.fromkeys(outputs, stage.name)
             self._count += 1
             varying = frozenset(i for i, tensor in enumerate(inputs) if tensor in support.varying)
             products = sum(flops[node] for node in costs.heavy.intersection(nodes))
@@ -121,6 +152,7 @@ class _Planner:
                 repeated,
                 costs.turns,
                 taken,
+                list(dict.fromkeys(reasons.values())),
             )
             for node in opened:
                 loops = node.op == ops.WHILE

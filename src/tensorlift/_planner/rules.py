@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from tensorlift._graph import types
 from tensorlift._graph.ir import Node
+from tensorlift._planner.reasons import FLOAT64, KEPT, Reason
 
 _DOUBLES = frozenset({types.FLOAT64, types.COMPLEX128})
 
@@ -29,15 +30,15 @@ class Rules:
     doubles: bool = True
     keep_on_host: Sequence[str] = ()
     max_stages: int | None = None
-    refused: Mapping[str, str] = field(default_factory=dict)
-    unsettled: Mapping[str, str] = field(default_factory=dict)
+    refused: Mapping[str, Reason] = field(default_factory=dict)
+    unsettled: Mapping[str, Reason] = field(default_factory=dict)
 
-    def veto(self, node: Node) -> str | None:
+    def veto(self, node: Node) -> Reason | None:
         for pattern in self.keep_on_host:
             if matches(pattern, node.op, node.name):
-                return f"--keep-on-host {pattern} keeps it here"
+                return KEPT.about(pattern=pattern)
         if not self.doubles and any(t.dtype in _DOUBLES for t in [*node.inputs, *node.outputs]):
-            return "it works in float64, which a TPU only approximates"
+            return FLOAT64
         return self.refused.get(node.name)
 
 

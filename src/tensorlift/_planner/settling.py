@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from tensorlift._graph import effects, frames, types
 from tensorlift._graph.ir import Graph, Node
 from tensorlift._planner.cost import SLIDING, Costs
+from tensorlift._planner.reasons import UNSETTLED, Reason
 from tensorlift._planner.support import is_assert_guard, is_leaf
 
-UNSETTLED = "its size depends on the request, and is fixed only later"
 _RESIZES = ("Resize", "ScaleAndTranslate")
 
 
-def unsettled(graph: Graph, costs: Costs) -> dict[str, str]:
+def unsettled(graph: Graph, costs: Costs) -> dict[str, Reason]:
     """The nodes, by name, that work on a request's own sizes before the first product.
 
     With them in it, a stage would be compiled for one size of image. Without, it has just one.

@@ -17,24 +17,22 @@ from tensorlift._graph.effects import is_random
 from tensorlift._graph.ir import Graph, Node, Tensor, is_stateful
 from tensorlift._graph.tensorflow import kernel_defs, register_xla_kernels
 from tensorlift._passes._loops import invariants
+from tensorlift._planner import reasons
 from tensorlift._planner.cost import multiplies
+from tensorlift._planner.reasons import Reason
 from tensorlift._planner.rules import ANY_DEVICE, Rules
 
 _HOST_OPS = {
-    "it checks or prints, which a compiler leaves out": r"Assert|CheckNumerics(V2)?|Print(V2)?",
-    "it decodes or parses": r"Decode.*|Parse.*Example.*|ParseTensor",
-    "it uses a table": r"LookupTable.*",
-    "it suppresses boxes, and how many are left depends on the request": r".*NonMaxSuppression.*",
-    "the size of its result depends on the request": (
+    reasons.CHECKS: r"Assert|CheckNumerics(V2)?|Print(V2)?",
+    reasons.PARSES: r"Decode.*|Parse.*Example.*|ParseTensor",
+    reasons.TABLE: r"LookupTable.*",
+    reasons.BOXES: r".*NonMaxSuppression.*",
+    reasons.RESULT_SIZE: (
         r"Where|Unique.*|DynamicPartition|ListDiff|Segment(Sum|Mean|Max|Min|Prod)|.*Bincount"
     ),
-    "it draws random numbers, and a compiler draws others": (
-        r".*(Random|Multinomial|TruncatedNormal|SampleDistorted).*"
-    ),
-    "a compiler ranks 0 above -0, and so breaks ties another way": r"TopK(V2)?",
-    "it refuses a singular matrix, which a compiler does not": (
-        r"Cholesky|MatrixInverse|Matrix(Triangular)?Solve|TridiagonalSolve"
-    ),
+    reasons.RANDOM: r".*(Random|Multinomial|TruncatedNormal|SampleDistorted).*",
+    reasons.TIES: r"TopK(V2)?",
+    reasons.SINGULAR: r"Cholesky|MatrixInverse|Matrix(Triangular)?Solve|TridiagonalSolve",
 }
 # Operands, by their names in the ops' definitions, that a compiler needs to know in advance.
 SHAPE_OPERANDS = frozenset(
@@ -79,7 +77,7 @@ class Support:
     varying: set[Tensor]
     steered: bool = False
     rules: Rules = ANY_DEVICE
-    reasons: dict[Node, str] = field(default_factory=dict)
+    reasons: dict[Node, Reason] = field(default_factory=dict)
     bodies: dict[Node, list[Support]] = field(default_factory=dict)
 
 
@@ -176,35 +174,35 @@ def _can_be_checked(node: Node, support: Support) -> bool:
     return node.op == "Assert" or (plain and _has_kernel(node))
 
 
-def _reason(node: Node, support: Support) -> str | None:
+def _reason(node: Node, support: Support) -> Reason | None:
     if ops.ON_HOST in node.attrs:
-        return "it pads to a length bucket, or takes the padding off"
+        return reasons.PADS
     if node.compiled:
         return _reason_if_compiled(node, support)
     if culprits := [op for inner in support.bodies.get(node, ()) for op in inner.reasons]:
         telling = min(culprits, key=lambda op: (op.op == "Assert", not _reason_by_name(op.op)))
         kind = "loop" if node.op == ops.WHILE else "branch"
-        return f"its {kind} holds {telling.op}, which stays on the host"
+        return reasons.HOLDS.about(kind=kind, op=telling.op)
     if node.op in ops.V1_CONTROL_FLOW:
-        return "it is TF1 control flow, which does not compile"
+        return reasons.TF1_CONTROL_FLOW
     if reason := _reason_by_name(node.op):
         return reason
     dtypes = {tensor.dtype for tensor in [*node.inputs, *node.outputs]}
     if types.STRING in dtypes:
-        return "it works on strings"
+        return reasons.STRINGS
     if types.RESOURCE in dtypes or (not node.bodies and is_stateful(node)):
-        return "it reads or changes state"
+        return reasons.STATE
     if node.bodies:
         return None
     if not _has_kernel(node):
-        return "no compiler has a kernel for it"
+        return reasons.NO_KERNEL
     return _reason_by_operand(node, support)
 
 
-def _reason_if_compiled(node: Node, support: Support) -> str | None:
+def _reason_if_compiled(node: Node, support: Support) -> Reason | None:
     """XLA's meaning of its ops is the model's own, so only state and shapes are in the way."""
     if not support.rules.checks:
-        return "the model already compiles it, so it is left as it is"
+        return reasons.ALREADY_COMPILED
     pending = list(support.bodies[node])
     for inner in pending:
         pending += [verdicts for each in inner.bodies.values() for verdicts in each]
@@ -213,33 +211,33 @@ def _reason_if_compiled(node: Node, support: Support) -> str | None:
             if not op.bodies and (
                 stateful or why.endswith("a compilation") or inner.rules.veto(op)
             ):
-                return f"the function that the model compiles holds {op.op}, and {why}"
+                return reasons.COMPILED_HOLDS.about(op=op.op, why=why)
     return None
 
 
 @functools.cache
-def _reason_by_name(op: str) -> str | None:
+def _reason_by_name(op: str) -> Reason | None:
     return next((why for why, pattern in _HOST_OPS.items() if re.fullmatch(pattern, op)), None)
 
 
-def _reason_by_operand(node: Node, support: Support) -> str | None:
+def _reason_by_operand(node: Node, support: Support) -> Reason | None:
     for position, (name, tensor) in enumerate(node.operands()):
         varies = tensor in support.varying
         # A fixed index is known to be in range only if the op ran when its shape was verified.
         if name in _INDEX_OPERANDS and node.op != "OneHot" and (varies or support.steered):
-            return "it refuses an index out of range, which a compiler would clamp"
+            return reasons.INDEX
         if not varies:
             continue
         if name in SHAPE_OPERANDS:
-            return f"its {name} depends on the request, and each value would be a compilation"
+            return reasons.OPERAND.about(operand=name)
         if node.op in ops.DIVISIONS and position == 1 and tensor.dtype in types.INTEGERS:
-            return "it refuses some integer operands, which a compiler does not"
+            return reasons.DIVISOR
         if node.op in _FLOORING and tensor.dtype in types.FLOATS:
-            return "a compiler divides another way, which can change a rounded quotient"
+            return reasons.QUOTIENT
         if node.op == "ClipByValue" and position:
-            return "a compiler clips another way where the bounds cross"
+            return reasons.BOUNDS
         if node.op == "Cast" and tensor.dtype in types.FLOATS and node.dtypes[0] in types.INTEGERS:
-            return "a compiler casts a float that is out of range to another integer"
+            return reasons.CAST
     return None
 
 

@@ -34,6 +34,14 @@ class Op(Record):
 
 
 @dataclass(frozen=True)
+class Cause(Record):
+    """A reason for which ops are on the host, and what can be done about it."""
+
+    reason: str
+    remedy: str
+
+
+@dataclass(frozen=True)
 class Compilation(Record):
     """A device stage at one size. The compiler's figures are None where it gave none.
 
@@ -90,6 +98,8 @@ class Stage(Record):
     Attributes:
         inside: The host loop or branch whose body holds this stage, if any.
         flops: An estimate for one request. Unknown sizes and trip counts are guessed.
+        fed_by: For each input, the stage that gives it. None is the request, or inside a loop or
+            branch an argument of its body.
     """
 
     name: str
@@ -100,15 +110,26 @@ class Stage(Record):
     outputs: tuple[TensorSpec, ...]
     ops: tuple[Op, ...]
     lowering: Lowering | None = None
+    fed_by: tuple[str | None, ...] = ()
 
 
 @dataclass(frozen=True)
 class SignaturePlan(Record):
-    """The stages of one signature. Each reads only from those before it."""
+    """The stages of one signature. Each reads only from those before it.
+
+    Attributes:
+        inputs: Named by their keys in the signature, as are the `outputs`.
+        fed_by: For each output, the stage that gives it. None is an input or a constant.
+        causes: One for each distinct reason among the ops.
+    """
 
     name: str
     device_flops_share: float
     stages: tuple[Stage, ...]
+    inputs: tuple[TensorSpec, ...] = ()
+    outputs: tuple[TensorSpec, ...] = ()
+    fed_by: tuple[str | None, ...] = ()
+    causes: tuple[Cause, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,137 @@
+"""Every reason for an op to stay on the host, with what a user can do about it."""
+
+from __future__ import annotations
+
+
+class Reason(str):
+    """The words that follow "because", which carry their remedy with them."""
+
+    remedy: str
+
+    def __new__(cls, because: str, remedy: str = "") -> Reason:
+        reason = super().__new__(cls, because)
+        reason.remedy = remedy
+        return reason
+
+    def about(self, **details: object) -> Reason:
+        """The reason with its blanks filled in."""
+        return Reason(self.format(**details), self.remedy.format(**details))
+
+
+_AS_MEANT = "Nothing, unless it splits a stage. Then move it to an end of the model."
+
+# What no device does.
+PARSES = Reason(
+    "it decodes or parses",
+    "If it takes much of the time, have clients send smaller inputs, or tensors.",
+)
+STRINGS = Reason("it works on strings", _AS_MEANT)
+TABLE = Reason(
+    "it uses a table", "Look ids up at the start of the model, and labels at the end of it."
+)
+STATE = Reason(
+    "it reads or changes state",
+    "Export the model for inference, so that no signature writes to its variables.",
+)
+TF1_CONTROL_FLOW = Reason(
+    "it is TF1 control flow, which does not compile",
+    "Export the model again after tf.compat.v1.enable_control_flow_v2().",
+)
+NO_KERNEL = Reason(
+    "no compiler has a kernel for it", "Write it with ops that XLA has, or give it another type."
+)
+FLOAT64 = Reason("it works in float64, which a TPU only approximates", "Compute it in float32.")
+REFUSED = Reason("{refusal}", "Write it with other ops, or move it to an end of the model.")
+
+# What a compiler would answer, or refuse, in another way.
+CHECKS = Reason(
+    "it checks or prints, which a compiler leaves out",
+    "Check the inputs once, at the start, and export the model without other checks and prints.",
+)
+RANDOM = Reason(
+    "it draws random numbers, and a compiler draws others",
+    "Export with training=False, or draw the numbers ahead of the arithmetic.",
+)
+TIES = Reason("a compiler ranks 0 above -0, and so breaks ties another way", _AS_MEANT)
+SINGULAR = Reason(
+    "it refuses a singular matrix, which a compiler does not",
+    "If the matrix is fixed, invert it before exporting, and multiply by the result.",
+)
+INDEX = Reason("it refuses an index out of range, which a compiler would clamp", _AS_MEANT)
+DIVISOR = Reason(
+    "it refuses some integer operands, which a compiler does not",
+    "Divide by a constant, or in floats.",
+)
+QUOTIENT = Reason(
+    "a compiler divides another way, which can change a rounded quotient",
+    "Divide and round as two ops, if a result near a whole number may fall either way.",
+)
+BOUNDS = Reason(
+    "a compiler clips another way where the bounds cross", "Clip with tf.minimum and tf.maximum."
+)
+CAST = Reason("a compiler casts a float that is out of range to another integer", _AS_MEANT)
+
+# What would be compiled again for each request.
+BOXES = Reason(
+    "it suppresses boxes, and how many are left depends on the request",
+    "A TPU or GPU can take tf.raw_ops.NonMaxSuppressionV4 with pad_to_max_output_size=True.",
+)
+RESULT_SIZE = Reason(
+    "the size of its result depends on the request",
+    "Keep the size fixed: mask with tf.where(mask, x, 0), or state the number of segments.",
+)
+OPERAND = Reason(
+    "its {operand} depends on the request, and each value would be a compilation",
+    "Make its {operand} a constant, or compute it from shapes alone.",
+)
+UNSETTLED = Reason(
+    "its size depends on the request, and is fixed only later",
+    "If the size is that of an input, and the same in all requests, state it with --shape.",
+)
+
+# What follows from other ops.
+HOLDS = Reason(
+    "its {kind} holds {op}, which stays on the host",
+    "Take {op} out of the {kind}, or see the remedy for {op}. The rest of the body is planned too.",
+)
+ALREADY_COMPILED = Reason(
+    "the model already compiles it, so it is left as it is",
+    "Export it without jit_compile=True to have it tuned.",
+)
+COMPILED_HOLDS = Reason(
+    "the function that the model compiles holds {op}, and {why}",
+    "Take {op} out of that function, or export it without jit_compile=True.",
+)
+HOST_LIST = Reason(
+    "it shares a tensor list with the host, and lists cannot cross",
+    "It follows once the other ops on that list are off the host.",
+)
+TOO_SMALL = Reason(
+    "it would be in a stage too small to pay for its call",
+    "It follows once the host ops around it do. To insist, mark it with @tensorlift.stage.",
+)
+MIXES_ROWS = Reason(
+    "it mixes rows, and would keep the stage from being batched",
+    "Pass --no-batching to keep it on the device.",
+)
+
+# What is better off there, or was asked for.
+FEWER_BYTES = Reason(
+    "fewer bytes cross between host and device with it here", "Nothing: the cut is cheaper so."
+)
+REPEATS = Reason(
+    "without it, the stage can be skipped in a turn that repeats its inputs",
+    "Nothing: the loop is cheaper so.",
+)
+DEFAULT = Reason(
+    "it is the default value of an input", "Nothing: it runs only if that input is left out."
+)
+PADS = Reason(
+    "it pads to a length bucket, or takes the padding off",
+    "Nothing: this is what lets --length-buckets serve any length.",
+)
+KEPT = Reason("--keep-on-host {pattern} keeps it here", "Narrow that pattern, or leave it out.")
+MAX_STAGES = Reason(
+    "--max-stages {most} keeps only the largest device stages",
+    "Raise --max-stages, or leave it out.",
+)
