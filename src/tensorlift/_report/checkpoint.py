@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from rich.text import Text
 
-from tensorlift._report.text import count, plain
+from tensorlift._report.text import count, plain, printable
 
 if TYPE_CHECKING:
     from tensorlift import checkpoint
@@ -135,10 +135,7 @@ def _columns(headings: Sequence[str], rows: Sequence[Sequence[str]], right: int)
 
 def _lines(lines: Iterable[str], style: str = "") -> Text:
     """A name stays on one line, whatever it holds."""
-    safe = (
-        line if line.isprintable() else plain(line.replace("\n", "\\n")).plain for line in lines
-    )
-    return Text("\n".join(safe), style)
+    return Text("\n".join(map(printable, lines)), style)
 
 
 def _line(line: str, style: str = "") -> Text:

@@ -20,7 +20,7 @@ from tensorlift._records.report import (
     StageChoice,
     Verification,
 )
-from tensorlift._report.text import count, plain, some, table, tensor
+from tensorlift._report.text import count, first, plain, some, table, tensor
 
 _Signature = TypeVar("_Signature", SignaturePlan, SignatureReport, SignatureCheck, StageChoice)
 _BODIES = 6
@@ -28,7 +28,8 @@ _DECIDED = {"timing": "by timing", "rules": "by fixed rules", "recipe": "by the 
 
 
 def show_plan(plan: Plan) -> Iterator[RenderableType]:
-    for names, signature in _alike(plan.signatures):
+    unkeyed = (dataclasses.replace(one, inputs=(), outputs=()) for one in plan.signatures)
+    for names, signature in _alike(unkeyed):
         # The inside of a host loop or branch is listed, indented, if it has a device stage.
         holders = (stage.inside for stage in signature.stages if stage.placement == "device")
         opened = list(dict.fromkeys(filter(None, holders)))
@@ -41,8 +42,8 @@ def show_plan(plan: Plan) -> Iterator[RenderableType]:
                     f"  {stage.name}" if stage.inside else stage.name,
                     str(len(stage.ops)),
                     count(stage.flops),
-                    some(map(tensor, stage.inputs), 3, "\n"),
-                    some(map(tensor, stage.outputs), 3, "\n"),
+                    first(map(tensor, stage.inputs), 3),
+                    first(map(tensor, stage.outputs), 3),
                 )
                 for stage in signature.stages
                 if not stage.inside or stage.inside in opened[:_BODIES]
@@ -94,8 +95,8 @@ def _bytes(amount: int | None, form: str = "{}") -> str:
 
 
 _COLUMNS, _PADDED = 3, ", padded {}"
-_FIGURES: dict[str, Callable[[Compilation], str]] = {
-    "Sends": lambda one: some(map(tensor, one.inputs), 3, "\n"),
+_FIGURES: dict[str, Callable[[Compilation], str | list[str]]] = {
+    "Sends": lambda one: first(map(tensor, one.inputs), 3),
     "Bytes in": lambda one: _bytes(one.bytes_in) + _bytes(one.padded_bytes_in, _PADDED),
     "Bytes out": lambda one: (_bytes(one.bytes_out) + _bytes(one.padded_bytes_out, _PADDED)).lstrip(
         ", "

@@ -11,17 +11,30 @@ from rich.text import Text
 from tensorlift._records.plan import TensorSpec
 
 
+def printable(text: str) -> str:
+    """The text with escape codes, line breaks and marks that reverse it all spelt out."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
 def plain(text: str, style: str = "") -> Text:
-    """Text from a model or a user, in which neither markup nor escape codes do anything."""
-    return Text("".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text), style)
+    """One line with words from a model or a user, in which no markup or escape code does anything.
+
+    Only the line breaks that it begins with are kept, so a name cannot forge a line of its own.
+    """
+    line = text.lstrip("\n")
+    return Text(text.removesuffix(line) + printable(line), style)
 
 
-def table(headings: Iterable[str], rows: Iterable[Iterable[str]]) -> Table:
+def table(headings: Iterable[str], rows: Iterable[Iterable[str | list[str]]]) -> Table:
+    """A cell is one line, or a list of lines."""
     view = Table(box=box.SIMPLE_HEAD, show_edge=False)
     for heading in headings:
-        view.add_column(heading, overflow="fold")
+        view.add_column(plain(heading), overflow="fold")
     for row in rows:
-        view.add_row(*map(plain, row))
+        cells = ([cell] if isinstance(cell, str) else cell for cell in row)
+        view.add_row(*(Text("\n".join(map(printable, lines))) for lines in cells))
     return view
 
 
@@ -38,7 +51,11 @@ def tensor(spec: TensorSpec) -> str:
     return f"{spec.dtype}[{','.join(sizes)}]"
 
 
-def some(items: Iterable[str], limit: int, separator: str = ", ") -> str:
+def some(items: Iterable[str], limit: int) -> str:
+    return ", ".join(first(items, limit))
+
+
+def first(items: Iterable[str], limit: int) -> list[str]:
     listed = list(items)
     more = [f"and {len(listed) - limit} more"] if len(listed) > limit else []
-    return separator.join([*listed[:limit], *more])
+    return [*listed[:limit], *more]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shlex
 from collections.abc import Sequence
@@ -24,7 +25,7 @@ def serving_command(
     prepare = ""
     if not version.isdecimal():
         base = f"{path}-versions"
-        prepare = f"mkdir -p {shlex.quote(base)} && ln -sfn {shlex.join([path, base + '/1'])} && "
+        prepare = f"mkdir -p {_quote(base)} && ln -sfn {_quote(path)} {_quote(base + '/1')} && "
     name = re.sub(r"[^\w.-]", "_", base.rpartition("/")[2].removesuffix("-versions"), flags=re.A)
     command = ["tensorflow_model_server", "--rest_api_port=8501", f"--model_name={name}"]
     command.append(f"--model_base_path={base}")
@@ -33,4 +34,15 @@ def serving_command(
     command += [f"--xla_{device}_compilation_enabled=true" for device in compilers]
     if threads:
         command += [f"--tensorflow_{pool}_op_parallelism={threads}" for pool in ("intra", "inter")]
-    return ("" if "://" in path else prepare) + shlex.join(command)
+    return ("" if "://" in path else prepare) + " ".join(map(_quote, command))
+
+
+def _quote(word: str) -> str:
+    """One word for a shell, which can be printed on one line and pasted back unchanged."""
+    if word.isprintable():
+        return shlex.quote(word)
+    # In octal, because some shells read on past two hexadecimal digits.
+    safe = (
+        chr(b) if 32 <= b < 127 and b not in b"'\\!" else f"\\{b:03o}" for b in os.fsencode(word)
+    )
+    return f"$'{''.join(safe)}'"
