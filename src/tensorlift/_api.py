@@ -53,6 +53,7 @@ def plan(
     pad_value: _Value | Mapping[str, _Value] | None = None,
     compile: bool = False,
     emit_stablehlo: _Path | None = None,
+    html: _Path | None = None,
     overwrite: bool = False,
     imports: _Names = None,
     allow_unsafe: bool = False,
@@ -68,8 +69,12 @@ def plan(
     """
     options = options_from(locals())
     from tensorlift._convert import flow
+    from tensorlift._report import page
 
-    return flow.plan(os.fspath(src), options)
+    page.check_path(options, os.fspath(src))
+    found = flow.plan(os.fspath(src), options)
+    page.write(found, options)
+    return found
 
 
 def convert(
@@ -104,13 +109,14 @@ def convert(
     space_to_depth: bool | None = None,
     byte_packing: bool | None = None,
     batching: bool | None = None,
-    batch_timeout_ms: float = 2.0,
+    batch_timeout_ms: float | None = None,
     batch_threads: int | None = None,
     shapes: Mapping[str, Sequence[int | None]] | None = None,
     length_buckets: Sequence[int] = (),
     pad_value: _Value | Mapping[str, _Value] | None = None,
     compile: bool | None = None,
     emit_stablehlo: _Path | None = None,
+    html: _Path | None = None,
     overwrite: bool = False,
     imports: _Names = None,
     allow_unsafe: bool = False,
@@ -155,7 +161,7 @@ def convert(
         space_to_depth: Regroup a strided convolution on few channels; by default on a TPU.
         byte_packing: Send images as bytes; by default on a TPU, and with XLA on a GPU.
         batching: Let concurrent requests share a stage's call; by default on a TPU.
-        batch_timeout_ms: How long a batch waits to be filled.
+        batch_timeout_ms: How long a batch waits to be filled; by default 2.
         batch_threads: How many batches of a stage run at once; by default one for each of a TPU
             host's devices, and else two.
         shapes: The sizes to compile for, by input, where the model leaves them open.
@@ -163,7 +169,9 @@ def convert(
         pad_value: What the model ignores in a sequence: one value, or one for each input.
         compile: Run the TPU compiler; by default if the `tpu-compiler` extra is installed.
         emit_stablehlo: A folder for each device stage as StableHLO, with the weights.
-        overwrite: Replace `dst`, and an earlier folder of StableHLO.
+        html: A file for the report as one page, for which each stage is also timed. If it cannot
+            be written once `dst` is published, a note in the report says so.
+        overwrite: Replace `dst`, an earlier folder of StableHLO, and any file at `html`.
         imports: Modules, or shared libraries, that register the model's custom ops.
         allow_unsafe: Run a model that writes files, runs Python or has assets outside its folder.
         progress: Called with a line of text as each step begins.
@@ -181,8 +189,16 @@ def convert(
             "Use the command, or set TF_OVERRIDE_GLOBAL_THREADPOOL=1 before the import."
         )
     from tensorlift._convert import flow
+    from tensorlift._report import page
 
-    return flow.convert(os.fspath(src), os.fspath(dst), options, notes)
+    page.check_path(options, os.fspath(src), os.fspath(dst))
+    report = flow.convert(os.fspath(src), os.fspath(dst), options, notes)
+    try:
+        page.write(report, options)
+    except Exception as error:  # Whatever went wrong, the model is in place by now.
+        note = f"The model is published, but its page {options.html} is not written: {error}"
+        return dataclasses.replace(report, notes=(*report.notes, note))
+    return report
 
 
 def verify(
@@ -272,7 +288,7 @@ def options_from(arguments: Mapping[str, Any]) -> Options:
         "keep_on_host",
     }:
         given[key] = _names(given[key])
-    for key in given.keys() & {"recipe", "samples", "emit_stablehlo"}:
+    for key in given.keys() & {"recipe", "samples", "emit_stablehlo", "html"}:
         given[key] = None if given[key] is None else os.fspath(given[key])
     if given["batch_sizes"] is None:
         given["batch_sizes"] = [given.get("batch_size", 1)]

@@ -45,7 +45,9 @@ def convert(
     space_to_depth: flags.SpaceToDepth = None,
     byte_packing: flags.BytePacking = None,
     batching: flags.Batching = None,
-    batch_timeout_ms: Annotated[float, Option(help="How long a batch waits to be filled.")] = 2.0,
+    batch_timeout_ms: Annotated[
+        float | None, Option(help="How long a batch waits to be filled. [default: 2]")
+    ] = None,
     batch_threads: Annotated[
         int | None, Option(help="Batches in flight. [default: a TPU host's devices, or 2]")
     ] = None,
@@ -56,7 +58,10 @@ def convert(
         bool | None, Option(help="Run the TPU compiler. [default: if it is installed]")
     ] = None,
     emit_stablehlo: flags.EmitStablehlo = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace DST if it exists.")] = False,
+    html: flags.Html = None,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace DST and other outputs.")
+    ] = False,
     imports: flags.Imports = None,
     allow_unsafe: flags.AllowUnsafe = False,
     as_json: flags.Json = False,

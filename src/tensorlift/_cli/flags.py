@@ -98,6 +98,9 @@ PadValue = Annotated[
 EmitStablehlo = Annotated[
     str | None, Option(metavar="DIR", help="Write each device stage there, with its weights.")
 ]
+Html = Annotated[
+    str | None, Option(metavar="FILE", help="Also write the result as one page for a browser.")
+]
 Strict = Annotated[bool, Option("--strict", help="Fail if a signature cannot be exercised.")]
 Imports = Annotated[
     list[str] | None, Option("--import", help="A module or .so file with custom ops; repeatable.")

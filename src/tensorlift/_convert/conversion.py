@@ -17,6 +17,7 @@ from tensorlift._convert.padding import choose_padding
 from tensorlift._convert.reference import first_problem
 from tensorlift._convert.requests.cases import TIMEOUT
 from tensorlift._convert.sensitivity import keep_sensitive
+from tensorlift._convert.stage_times import time_stages
 from tensorlift._convert.staging import STAGES, Decisions, Staged
 from tensorlift._convert.tune import choose_forms, is_timed, on_gpu
 from tensorlift._errors import PlacementError, VerificationError
@@ -33,6 +34,7 @@ from tensorlift._records.report import (
     DroppedPass,
     SignatureReport,
     StageChoice,
+    StageTiming,
     Timing,
     Verification,
 )
@@ -66,6 +68,7 @@ class Conversion:
         self._simplified_well = False
         self._choices: list[StageChoice] = []
         self._timings: dict[str, tuple[Timing, ...]] = {}
+        self._stage_timings: dict[str, tuple[StageTiming, ...]] = {}
 
     @property
     def staged(self) -> Staged:
@@ -111,6 +114,13 @@ class Conversion:
             raise PlacementError(" ".join(misfits))
         return result
 
+    def time_stages(self) -> None:
+        """That takes one more load of each graph. A GPU's ops return before they are done."""
+        for names in () if self._gpu else self._original.graphs().values():
+            if names[0] in self.staged.parts and self._timings.get(names[0]):
+                found = time_stages(self._bench, self.staged, names[0])
+                self._stage_timings |= dict.fromkeys(names, found)
+
     def signature_reports(self) -> tuple[SignatureReport, ...]:
         return tuple(
             SignatureReport(
@@ -119,6 +129,7 @@ class Conversion:
                 reason=self._left.get(name),
                 stages=tuple(slot.choice for slot in self.staged.slots if name in slot.signatures),
                 timings=self._timings.get(name, ()),
+                stage_timings=self._stage_timings.get(name, ()),
             )
             for name in self._original.signatures
         )

@@ -85,6 +85,7 @@ def convert(path: str, destination: str, options: Options, notes: list[str]) -> 
     }:
         options = dataclasses.replace(options, **repeated)
         notes.append(f"These options are the recipe's: {', '.join(repeated)}.")
+    options.check_batching()
     with contextlib.ExitStack() as stack:
         source = stack.enter_context(opened(path, options))
         model, decisions = publish.with_assets_inside(source.model), Decisions()
@@ -105,6 +106,8 @@ def convert(path: str, destination: str, options: Options, notes: list[str]) -> 
         ):
             # What is verified and timed is the very folder that is then renamed into place.
             verification, functions = conversion.write(folder)
+            if options.html:
+                conversion.time_stages()
             bench.notes.extend(later.enter_context(_emitted(conversion.staged, options)))
             options.say(f"Publishing {destination}")
             publish.carry_files(source.folder, folder)

@@ -18,7 +18,7 @@ TARGETS = ("cpu", "gpu", *(f"tpu-{name}" for name in CHIPS))
 WARMUPS = ("generated", "samples", "none")
 MAX_BATCH_SIZE, MAX_THREADS, MAX_LENGTH, MAX_TIMEOUT_MS = 65_536, 1024, 1 << 20, 60_000
 EXACT, REDUCED = 1e-4, 2e-2  # The default tolerances.
-_CHIPS_A_HOST = 4
+_CHIPS_A_HOST, _TIMEOUT_MS = 4, 2.0
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Options:
     space_to_depth: bool | None = None
     byte_packing: bool | None = None
     batching: bool | None = None
-    batch_timeout_ms: float = 2.0
+    batch_timeout_ms: float | None = None
     batch_threads: int | None = None
     shapes: Mapping[str, Sequence[int | None]] = field(default_factory=dict)
     length_buckets: Sequence[int] = ()
@@ -62,6 +62,7 @@ class Options:
     image_input: ImageInput | None = None
     compile: bool | None = None
     emit_stablehlo: str | None = None
+    html: str | None = None
     progress: Callable[[str], None] | None = None
 
     def __post_init__(self) -> None:
@@ -85,7 +86,7 @@ class Options:
                 raise InputError(f"{flag} takes numbers from 1 to {most}, as in {example}.")
         if not (math.isfinite(self.allowed_error) and self.allowed_error >= 0):
             raise InputError("--tolerance must be zero or more, such as 1e-4.")
-        if not 0 <= self.batch_timeout_ms <= MAX_TIMEOUT_MS:
+        if not 0 <= self.settings.batch_timeout_ms <= MAX_TIMEOUT_MS:
             raise InputError(f"--batch-timeout-ms takes a number from 0 to {MAX_TIMEOUT_MS}.")
         self._check_pairs()
 
@@ -107,6 +108,17 @@ class Options:
         ):
             if wrong:
                 raise InputError(message)
+
+    def check_batching(self) -> None:
+        """Not among the other checks, because a recipe may yet turn batching on."""
+        for flag, given in (
+            ("--batch-timeout-ms", self.batch_timeout_ms),
+            ("--batch-threads", self.batch_threads),
+        ):
+            if given is not None and passes.BATCHING not in self.settings.passes:
+                raise InputError(
+                    f"{flag} does nothing while batching is off. Pass --batching, or leave it out."
+                )
 
     @functools.cached_property
     def settings(self) -> Settings:
@@ -130,7 +142,9 @@ class Options:
             precision=precision,
             passes=frozenset(on),
             batch_sizes=tuple(self.batch_sizes),
-            batch_timeout_ms=self.batch_timeout_ms,
+            batch_timeout_ms=_TIMEOUT_MS
+            if self.batch_timeout_ms is None
+            else self.batch_timeout_ms,
             # One batch in flight for each device of a host.
             batch_threads=self.batch_threads or (_CHIPS_A_HOST * chip.devices if chip else 2),
         )

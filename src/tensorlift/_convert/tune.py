@@ -160,7 +160,7 @@ class _Tuner:
             timing.race([rival.bind("stage", request) for rival in rivals], _BUDGET)[1].speedup
             for request in self._requests.values()
         ]
-        self._candidates.append(Candidate(options, tuple(speedups)))
+        self._candidates.append(Candidate(options, tuple(speedups), None, tuple(self._requests)))
         return entrant, speedups
 
     def _enter(self, body: Graph) -> _Entrant:

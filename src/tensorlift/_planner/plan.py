@@ -17,7 +17,7 @@ from tensorlift._planner.reasons import MAX_STAGES, Reason
 from tensorlift._planner.rules import ANY_DEVICE, Rules
 from tensorlift._planner.settling import defer_asserts, unsettled
 from tensorlift._planner.support import Support, is_leaf, judge, turn_by_turn
-from tensorlift._records.plan import Cause, Op, SignaturePlan, Stage, TensorSpec
+from tensorlift._records.plan import Op, SignaturePlan, Stage, TensorSpec
 
 _MIN_SHARE = 0.005  # Of the signature's FLOPs, in each device stage.
 _WORTH_ANYWAY = 10**7  # FLOPs. A stage may be one of hundreds alike, each with a small share.
@@ -98,7 +98,7 @@ def describe(name: str, signature: Signature, parts: Sequence[Part]) -> Signatur
         inputs=tuple(keyed(signature.feeds, signature.graph.parameters)),
         outputs=tuple(keyed(signature.fetches, signature.graph.outputs)),
         fed_by=tuple(map(makers.get, signature.graph.outputs)),
-        causes=tuple(Cause(str(reason), reason.remedy) for reason in reasons),
+        causes=tuple(reason.cause for reason in reasons),
     )
 
 
@@ -131,7 +131,8 @@ class _Planner:
                 inputs=tuple(_spec(tensor, costs) for tensor in inputs),
                 outputs=tuple(_spec(tensor, costs) for tensor in outputs),
                 ops=tuple(
-                    Op(n.name, n.op, str(reasons[n]) if on_host else None, flops[n]) for n in nodes
+                    Op(n.name, n.op, reasons[n].cause.reason if on_host else None, flops[n])
+                    for n in nodes
                 ),
                 fed_by=tuple(map(makers.get, inputs)),
             )

@@ -2,30 +2,33 @@
 
 from __future__ import annotations
 
+from tensorlift._records.plan import Cause
+
 
 class Reason(str):
     """The words that follow "because", which carry their remedy with them."""
 
-    remedy: str
+    cause: Cause
 
-    def __new__(cls, because: str, remedy: str = "") -> Reason:
+    def __new__(cls, because: str, remedy: str, *, follows: bool = False) -> Reason:
         reason = super().__new__(cls, because)
-        reason.remedy = remedy
+        reason.cause = Cause(because, remedy, follows)
         return reason
 
     def about(self, **details: object) -> Reason:
         """The reason with its blanks filled in."""
-        return Reason(self.format(**details), self.remedy.format(**details))
+        remedy = self.cause.remedy.format(**details)
+        return Reason(self.format(**details), remedy, follows=self.cause.follows)
 
 
-_AS_MEANT = "Nothing, unless it splits a stage. Then move it to an end of the model."
+_AT_AN_END = "None is needed, unless it splits a stage. Then move it to an end of the model."
 
 # What no device does.
 PARSES = Reason(
     "it decodes or parses",
     "If it takes much of the time, have clients send smaller inputs, or tensors.",
 )
-STRINGS = Reason("it works on strings", _AS_MEANT)
+STRINGS = Reason("it works on strings", _AT_AN_END)
 TABLE = Reason(
     "it uses a table", "Look ids up at the start of the model, and labels at the end of it."
 )
@@ -52,12 +55,12 @@ RANDOM = Reason(
     "it draws random numbers, and a compiler draws others",
     "Export with training=False, or draw the numbers ahead of the arithmetic.",
 )
-TIES = Reason("a compiler ranks 0 above -0, and so breaks ties another way", _AS_MEANT)
+TIES = Reason("a compiler ranks 0 above -0, and so breaks ties another way", _AT_AN_END)
 SINGULAR = Reason(
     "it refuses a singular matrix, which a compiler does not",
     "If the matrix is fixed, invert it before exporting, and multiply by the result.",
 )
-INDEX = Reason("it refuses an index out of range, which a compiler would clamp", _AS_MEANT)
+INDEX = Reason("it refuses an index out of range, which a compiler would clamp", _AT_AN_END)
 DIVISOR = Reason(
     "it refuses some integer operands, which a compiler does not",
     "Divide by a constant, or in floats.",
@@ -69,7 +72,7 @@ QUOTIENT = Reason(
 BOUNDS = Reason(
     "a compiler clips another way where the bounds cross", "Clip with tf.minimum and tf.maximum."
 )
-CAST = Reason("a compiler casts a float that is out of range to another integer", _AS_MEANT)
+CAST = Reason("a compiler casts a float that is out of range to another integer", _AT_AN_END)
 
 # What would be compiled again for each request.
 BOXES = Reason(
@@ -92,7 +95,8 @@ UNSETTLED = Reason(
 # What follows from other ops.
 HOLDS = Reason(
     "its {kind} holds {op}, which stays on the host",
-    "Take {op} out of the {kind}, or see the remedy for {op}. The rest of the body is planned too.",
+    "See the remedy for {op}. The rest of the {kind} is cut into stages too.",
+    follows=True,
 )
 ALREADY_COMPILED = Reason(
     "the model already compiles it, so it is left as it is",
@@ -104,11 +108,13 @@ COMPILED_HOLDS = Reason(
 )
 HOST_LIST = Reason(
     "it shares a tensor list with the host, and lists cannot cross",
-    "It follows once the other ops on that list are off the host.",
+    "It moves once the other ops on that list do.",
+    follows=True,
 )
 TOO_SMALL = Reason(
     "it would be in a stage too small to pay for its call",
-    "It follows once the host ops around it do. To insist, mark it with @tensorlift.stage.",
+    "It moves once the host ops around it do. To insist, mark it with @tensorlift.stage.",
+    follows=True,
 )
 MIXES_ROWS = Reason(
     "it mixes rows, and would keep the stage from being batched",
@@ -117,18 +123,21 @@ MIXES_ROWS = Reason(
 
 # What is better off there, or was asked for.
 FEWER_BYTES = Reason(
-    "fewer bytes cross between host and device with it here", "Nothing: the cut is cheaper so."
+    "fewer bytes cross between host and device with it here",
+    "None is needed: this is the cheaper cut.",
+    follows=True,
 )
 REPEATS = Reason(
     "without it, the stage can be skipped in a turn that repeats its inputs",
-    "Nothing: the loop is cheaper so.",
+    "None is needed: this is the cheaper loop.",
+    follows=True,
 )
 DEFAULT = Reason(
-    "it is the default value of an input", "Nothing: it runs only if that input is left out."
+    "it is the default value of an input", "None is needed: it runs only if that input is left out."
 )
 PADS = Reason(
     "it pads to a length bucket, or takes the padding off",
-    "Nothing: this is what lets --length-buckets serve any length.",
+    "None is needed: this is what lets --length-buckets serve any length.",
 )
 KEPT = Reason("--keep-on-host {pattern} keeps it here", "Narrow that pattern, or leave it out.")
 MAX_STAGES = Reason(

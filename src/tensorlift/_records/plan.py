@@ -35,10 +35,15 @@ class Op(Record):
 
 @dataclass(frozen=True)
 class Cause(Record):
-    """A reason for which ops are on the host, and what can be done about it."""
+    """A reason for which ops are on the host, and what can be done about it.
+
+    Attributes:
+        follows: Nothing is wrong with these ops themselves: they go where others have gone.
+    """
 
     reason: str
     remedy: str
+    follows: bool
 
 
 @dataclass(frozen=True)

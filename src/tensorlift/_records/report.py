@@ -68,17 +68,27 @@ class Timing(Record):
 
 
 @dataclass(frozen=True)
+class StageTiming(Record):
+    """The median time of a stage, its loops and branches included, with stages taking turns."""
+
+    stage: str
+    batch_size: int
+    ms: float
+
+
+@dataclass(frozen=True)
 class Candidate(Record):
     """One form of a stage that was tried.
 
     Attributes:
-        speedups: Against the best form so far, at each tuned batch size.
+        speedups: Against the best form so far, at each of `batch_sizes`.
         rejected: Why it could not be used, if so.
     """
 
     options: tuple[str, ...]
     speedups: tuple[float, ...] = ()
     rejected: str | None = None
+    batch_sizes: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -99,6 +109,7 @@ class SignatureReport(Record):
     Attributes:
         reason: Why it was left as it was, if `converted` is false.
         timings: Of the best candidate, whether or not that was written.
+        stage_timings: Of the same candidate. They are measured only for a page, and on the CPU.
     """
 
     name: str
@@ -106,6 +117,7 @@ class SignatureReport(Record):
     reason: str | None
     stages: tuple[StageChoice, ...]
     timings: tuple[Timing, ...]
+    stage_timings: tuple[StageTiming, ...] = ()
 
 
 @dataclass(frozen=True)
