@@ -30,10 +30,10 @@ _BUDGET, _MIN_CALLS, _MAX_CALLS = 0.5, 3, 200
 
 
 def time_stages(bench: Bench, staged: Staged, name: str) -> tuple[StageTiming, ...]:
-    """At the first batch size that the signature was timed at."""
+    """For a signature that was timed as a whole, at the first of those batch sizes."""
     signature, stages = staged.signature(name), _stages(staged, name)
     clocked = _with_clocks(signature.graph, list(stages.values()))
-    if clocked is None or not bench.cases[name].tuning:
+    if clocked is None or not stages:
         return ()
     bench.options.say(f"Timing the stages of {name}")
     size, request = next(iter(bench.cases[name].tuning.items()))
@@ -44,7 +44,7 @@ def time_stages(bench: Bench, staged: Staged, name: str) -> tuple[StageTiming, .
             readings = [results[: len(stages) + 1] for results in _calls(session, feeds)]
     except RunError:
         return ()
-    seconds = np.median(np.diff(readings), axis=0)
+    seconds: Array = np.median(np.diff(readings), axis=0)
     return tuple(StageTiming(n, size, 1e3 * float(s)) for n, s in zip(stages, seconds, strict=True))
 
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 
 from tensorlift._records.plan import SignaturePlan, Stage, TensorSpec
 
-_KEPT, _KEPT_INSIDE = 12, 4  # The costliest stages of a flow, besides its first and last.
+_KEPT, _KEPT_INSIDE = 8, 4  # The costliest stages of a flow. One of twice as many is not folded.
 _BODIES, _DEPTH = 6, 3  # The loops and branches that are opened in one signature.
 _LANES = 4
 _OPEN = 8  # What an unknown size counts as, in ordering tensors.
@@ -90,7 +90,8 @@ class _Layout:
     def boxes(self, inside: str | None, depth: int) -> list[Box]:
         stages, most = self._within[inside], _KEPT_INSIDE if inside else _KEPT
         by_cost = sorted(stages, key=lambda s: (-self._times.get(s.name, 0), -self._total(s)))
-        kept = {stage.name for stage in [*by_cost[:most], *stages[:1], *stages[-1:]]}
+        costliest = by_cost if len(stages) <= 2 * most else by_cost[:most]
+        kept = {stage.name for stage in [*costliest, *stages[:1], *stages[-1:]]}
         boxes = []
         for shown, run in itertools.groupby(stages, lambda stage: stage.name in kept):
             for group in ([stage] for stage in run) if shown else [list(run)]:
