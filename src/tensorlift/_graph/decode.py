@@ -7,12 +7,11 @@ from typing import Any
 
 from tensorlift._errors import InputError
 from tensorlift._graph import attrs, ops, types
+from tensorlift._graph.calls import check_growth, functions_of
 from tensorlift._graph.ir import Graph, Node, Tensor, ancestors, output_dtypes, placeholder
+from tensorlift._graph.limits import MAX_CONSTANT_BYTES, MAX_NESTING, MAX_NODES, size_text
 from tensorlift._graph.missing_ops import missing_op
 from tensorlift._graph.weights import ProtoWeight
-
-MAX_NODES = 5_000_000
-MAX_NESTING = 100
 
 _FAMILY = {stateless: op for op, stateless in ops.STATELESS.items()}
 # Hints for Python's tracing and for placement, which would go stale under edits.
@@ -50,15 +49,16 @@ class Decoder:
         self.library: dict[str, Any] = {}
         self._producer = graph_def.versions.producer
         self._protos = {proto.name: proto for proto in graph_def.node}
-        self._functions = {f.signature.name: f for f in graph_def.library.function}
+        self._functions = functions_of(graph_def)
         self._asset_nodes = asset_nodes
         self._nodes: dict[str, Node] = {}
         self._bodies: dict[tuple[str, bool], Graph] = {}
-        self._sizes: dict[Graph, int] = {}
-        self._decoding: list[str] = []
+        self._constant_bytes = 0
+        self._switched: set[Node] = set()
         self._state: dict[tuple[Any, ...], Node] = {}
         for proto in graph_def.node:
             self._check_known(proto)
+        check_growth(graph_def)
 
     def node(self, name: str) -> Node:
         name = name.partition(":")[0]
@@ -99,7 +99,7 @@ class Decoder:
             texts = protos[name].input
             nodes[name].inputs = [resolve(text) for text in texts if text[0] != "^"]
             nodes[name].controls = [nodes[text[1:]] for text in texts if text[0] == "^"]
-        _check_wiring([nodes[name] for name in fresh])
+        _check_wiring([nodes[name] for name in fresh], self._switched)
 
     def _make(self, proto: Any, protos: Mapping[str, Any]) -> Node:
         self._check_known(proto)
@@ -113,7 +113,7 @@ class Decoder:
         is_asset = protos is self._protos and proto.name in self._asset_nodes
         for key, value in proto.attr.items():
             if op == "Const" and key == "value" and not is_asset:
-                node.value = ProtoWeight(value.tensor)
+                node.value = self._counted(ProtoWeight(value.tensor), proto.name)
             elif key in definition.kinds or (key[0] == "_" and key not in _DROPPED):
                 if key not in body_attrs:
                     node.attrs[key] = attrs.decode(value, definition.kinds.get(key))
@@ -124,6 +124,9 @@ class Decoder:
             node.attrs[ops.COMPILED] = True
         if op == "Placeholder" and self._producer < _SCALAR_PLACEHOLDERS:
             node.attrs["shape"] = node.attrs["shape"] or None
+        counts = (a.number_attr for a in (*definition.inputs, *definition.outputs) if a.number_attr)
+        if any(node.attrs.get(key, 0) > MAX_NODES for key in counts):
+            raise InputError(f"The graph is damaged: {proto.name!r} has over {MAX_NODES:,} edges.")
         try:
             node.dtypes = definition.output_dtypes(node.attrs)
         except KeyError as error:
@@ -131,9 +134,22 @@ class Decoder:
         node.pinned = is_asset and not proto.input
         if not _holds_state(node):
             return node
-        given = [_constant(text, protos) for text in proto.input if text[0] != "^"]
-        node.made_from = tuple(weight for weight in given if weight)
+        given = [constant_behind(text, protos) for text in proto.input if text[0] != "^"]
+        node.made_from = tuple(self._counted(weight, proto.name) for weight in given if weight)
         return self._pin(node) if len(node.made_from) == len(given) == len(proto.input) else node
+
+    def _counted(self, weight: ProtoWeight, name: str) -> ProtoWeight:
+        """A few bytes in the file may stand for a tensor of any size."""
+        if min(weight.shape, default=0) < 0:
+            raise InputError(f"The graph is damaged: {name!r} has the shape {list(weight.shape)}.")
+        self._constant_bytes += weight.nbytes
+        if self._constant_bytes > MAX_CONSTANT_BYTES:
+            raise InputError(
+                f"With {name!r}, of shape {list(weight.shape)}, the graph's constants take "
+                f"{size_text(self._constant_bytes)}, and the limit is "
+                f"{size_text(MAX_CONSTANT_BYTES)}. Export the model with variables in their place."
+            )
+        return weight
 
     def _make_direct_call(self, proto: Any) -> Node:
         """TF1 calls a function by using its name as an op."""
@@ -157,21 +173,9 @@ class Decoder:
         return self._state.setdefault(key, node)
 
     def _body(self, name: str, lowered: bool) -> Graph:
-        if (name, lowered) in self._bodies:
-            return self._bodies[name, lowered]
-        if name in self._decoding or len(self._decoding) > MAX_NESTING:
-            raise InputError(
-                f"The function {name!r} calls itself, or lies more than {MAX_NESTING} calls deep. "
-                "Export the model with a loop in the place of the recursion."
-            )
-        self._decoding.append(name)
-        body = self._bodies[name, lowered] = self._decode_function(self._function(name), lowered)
-        self._decoding.pop()
-        nodes = body.nodes()
-        self._sizes[body] = len(nodes) + sum(self._sizes[b] for n in nodes for b in n.bodies)
-        if self._sizes[body] > MAX_NODES:
-            raise InputError(f"The function {name!r} expands to over {MAX_NODES:,} nodes.")
-        return body
+        if (name, lowered) not in self._bodies:
+            self._bodies[name, lowered] = self._decode_function(self._function(name), lowered)
+        return self._bodies[name, lowered]
 
     def _decode_function(self, function: Any, lowered: bool) -> Graph:
         signature = function.signature
@@ -235,7 +239,8 @@ def _holds_state(node: Node) -> bool:
     return node.dtypes[0] == types.RESOURCE or node.dtypes[0] > types.REFERENCE
 
 
-def _constant(text: str, protos: Mapping[str, Any]) -> ProtoWeight | None:
+def constant_behind(text: str, protos: Mapping[str, Any]) -> ProtoWeight | None:
+    """The value of a NodeDef's input, if that is a Const or a copy of one."""
     proto = protos.get(text.partition(":")[0])
     for _ in range(MAX_NESTING):
         if proto is None or proto.op != "Identity" or not proto.input:
@@ -248,15 +253,22 @@ def _is_only_an_effect(op: str) -> bool:
     return ops.exists(op) and ops.get(op).stateful and not ops.get(op).outputs
 
 
-def _check_wiring(nodes: list[Node]) -> None:
-    """Refuse wrong input counts, and cycles other than TF1 loops."""
+def _check_wiring(nodes: list[Node], switched: set[Node]) -> None:
+    """Refuse wrong input counts, and cycles other than TF1 loops that a Switch can end.
+
+    `switched` holds the nodes that depend on a Switch, and gains these.
+    """
     fresh = set(nodes)
     older = {t: t for node in nodes for t in node.inputs if t.node not in fresh}
     done: set[Node] = set()
     for node in ancestors(nodes, cut=older):
         looped = [s for s in node.sources() if s in fresh and s not in done]
-        if any(source.op not in ops.NEXT_ITERATION for source in looped):
+        if any(node.op not in ops.MERGE or s.op not in ops.NEXT_ITERATION for s in looped):
             raise InputError(f"The graph is damaged: {node.name!r} depends on itself.")
+        if node.op in ops.SWITCH or not switched.isdisjoint(node.sources()):
+            switched.add(node)
+        elif node.op in ops.NEXT_ITERATION:
+            raise InputError(f"The graph is damaged: nothing ends the loop at {node.name!r}.")
         try:
             node.operands()
         except (KeyError, ValueError) as error:

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from tensorlift._graph import ops, types
 from tensorlift._graph.attrs import names_functions
 from tensorlift._graph.ir import Graph, Node, Tensor, is_stateful
-from tensorlift._graph.model import Model
 
 _READS = re.compile(
     r"ReadVariableOp|ResourceGather(Nd)?|VariableShape|VarIsInitializedOp|DisableCopyOnRead"
@@ -20,17 +19,6 @@ _RANDOM = re.compile(
     r"|Fractional(Max|Avg)Pool).*|Stateful(Uniform|StandardNormal).*|Timestamp"
     r"|(Shuffle|Sampling).*Dataset.*"
 )
-_UNSAFE = {
-    "runs Python": re.compile(r"(Eager)?PyFunc(Stateless)?"),
-    "writes files": re.compile(
-        r"WriteFile|Save(V2|Slices|Dataset.*)?|MergeV2Checkpoints|CreateSummary(File|Db)Writer"
-        r"|(Experimental)?DatasetToTFRecord|Snapshot.*Dataset.*|CacheDataset(V2)?|DumpTensor"
-        r"|Debug(Identity.*|NanCount|NumericSummary)|FileSystemSetConfiguration"
-        r"|(Experimental)?SqlDataset"
-    ),
-    "opens connections": re.compile(r"(Try)?Rpc.*|DataServiceDataset.*|RegisterDataset.*"),
-}
-_CONSOLE = {b"stdout", b"stderr", b"log(info)", b"log(warning)", b"log(error)"}
 
 
 def written(graph: Graph) -> set[Node]:
@@ -84,40 +72,6 @@ def is_random(node: Node) -> bool:
         _RANDOM.fullmatch(inner.op) or names_functions(inner.attrs)
         for inner in [node, *(inner for body in node.bodies for inner in body.all_nodes())]
     )
-
-
-def unsafe_ops(model: Model) -> list[str]:
-    """What loading and calling the model would do outside itself, as phrases."""
-    roots = [node for restorers in model.restorers.values() for node in restorers]
-    graphs = [*model.graphs(), model.initializer, Graph([], [], roots)]
-    uses = [
-        (node.op, node.name, node.attrs.get("output_stream", b"stderr"))
-        for graph in graphs
-        for node in graph.all_nodes()
-        if not _caches_in_memory(node)
-    ]
-    uses += [
-        (node.op, node.name, node.attr["output_stream"].s if "output_stream" in node.attr else b"")
-        for function in model.library.values()
-        for node in function.node_def
-    ]
-    found = {}
-    for (op, stream), name in {(op, stream): name for op, name, stream in uses}.items():
-        deed = unsafe_deed(op)
-        if op == "PrintV2" and stream and stream not in _CONSOLE:
-            deed = "writes files"
-        if deed:
-            found[op] = f"{op} (node {name!r}) {deed}"
-    return list(found.values())
-
-
-def _caches_in_memory(node: Node) -> bool:
-    path = node.inputs[1].node.value if node.op.startswith("CacheDataset") else None
-    return path is not None and not path.array().any()
-
-
-def unsafe_deed(op: str) -> str | None:
-    return next((deed for deed, pattern in _UNSAFE.items() if pattern.fullmatch(op)), None)
 
 
 def has_effect(node: Node) -> bool:

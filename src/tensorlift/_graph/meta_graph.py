@@ -10,6 +10,7 @@ from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 
 from tensorlift._errors import InputError
+from tensorlift._graph.limits import MAX_BYTES, size_text
 from tensorlift._graph.tensorflow import AssetFileDef, SavedModel
 
 MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
@@ -19,6 +20,11 @@ _NOT_SERVED = (_INIT_SIGNATURE, "__saved_model_train_op")
 
 def parse_file(path: Path, proto: Any) -> Any:
     """Fill `proto` from a binary or, if the name says so, a text file."""
+    if (size := path.stat().st_size) > MAX_BYTES:
+        raise InputError(
+            f"{path} has {size_text(size)}, and no graph is over {size_text(MAX_BYTES)}. "
+            "Check that it is the model's file."
+        )
     data = path.read_bytes()
     try:
         if path.suffix.lower() == ".pbtxt":
@@ -26,7 +32,7 @@ def parse_file(path: Path, proto: Any) -> Any:
             text_format.Parse(data.decode("utf-16" if wide else "utf-8-sig"), proto)
         else:
             proto.ParseFromString(data)
-    except (DecodeError, text_format.ParseError, UnicodeDecodeError) as error:
+    except (DecodeError, text_format.ParseError, UnicodeDecodeError, RecursionError) as error:
         if data.startswith(b"version https://git-lfs"):
             raise InputError(f"{path} is a Git LFS pointer. Run: git lfs pull") from error
         raise InputError(

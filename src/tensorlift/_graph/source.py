@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import importlib
-import io
 import os
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -14,14 +12,15 @@ from typing import Any
 
 from tensorlift import storage
 from tensorlift._errors import InputError
-from tensorlift._graph import effects
 from tensorlift._graph.frozen import wrap_frozen_graph
 from tensorlift._graph.image_input import change_image_inputs
+from tensorlift._graph.keras_file import export_keras
 from tensorlift._graph.meta_graph import MODEL_FILES, read_meta_graph
 from tensorlift._graph.model import Model
 from tensorlift._graph.read import read_model
 from tensorlift._graph.session import RunError, Session
 from tensorlift._graph.tensorflow import tf
+from tensorlift._graph.unsafe import unsafe_ops
 from tensorlift._records.image_input import ImageInput
 from tensorlift.storage._paths import is_within
 
@@ -106,7 +105,7 @@ def open_source(
         if frozen:
             wrap_frozen_graph(local, folder, inputs, outputs)
         else:
-            _export_keras(local, folder, allow_unsafe)
+            export_keras(local, folder, allow_unsafe)
     meta_graph, other_tags = read_meta_graph(folder, tags)
     if image_input:
         change_image_inputs(meta_graph, image_input, signatures)
@@ -116,7 +115,7 @@ def open_source(
 
 
 def check_safe_to_run(source: Source) -> None:
-    if found := effects.unsafe_ops(source.model):
+    if found := unsafe_ops(source.meta_graph, source.model.signatures.values()):
         raise InputError(
             f"Testing {source.path} means running it, and {'; '.join(found)}. "
             "If you trust the model, pass --allow-unsafe."
@@ -154,22 +153,3 @@ def _check_assets(folder: Path, model: Model, allow_unsafe: bool) -> None:
             )
         if not path.exists():
             raise InputError(f"The asset {path} is missing. Copy the whole folder again.")
-
-
-def _export_keras(path: Path, folder: Path, allow_unsafe: bool) -> None:
-    if path.suffix.lower() != ".keras":
-        raise InputError(f"{path} is in Keras's old format. Load it and save it as .keras.")
-    import keras
-
-    if keras.backend.backend() != "tensorflow":
-        raise InputError("Reading a .keras file needs KERAS_BACKEND=tensorflow.")
-    try:
-        with contextlib.redirect_stdout(io.StringIO()):
-            model = keras.saving.load_model(path, compile=False, safe_mode=not allow_unsafe)
-            model.export(str(folder), verbose=False)
-    except Exception as error:  # Keras raises whatever a layer's own code raises.
-        cause = str(error).strip().splitlines()[0][:300] if str(error).strip() else repr(error)
-        raise InputError(
-            f"Keras cannot load {path}: {cause} If the file is whole, pass --import MODULE for "
-            "custom layers, or --allow-unsafe for a Lambda layer that you trust."
-        ) from error
