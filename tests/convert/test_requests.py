@@ -1,6 +1,10 @@
 import base64
+import bz2
 import gzip
+import io
 import json
+import lzma
+import zipfile
 
 import numpy as np
 import pytest
@@ -8,10 +12,13 @@ import tensorflow as tf
 from helpers import dense_model, export, floats, spec, v1, v1_model
 
 import tensorlift
-from tensorlift import InputError
+from tensorlift import InputError, storage
 from tensorlift._convert import warmup
 from tensorlift._convert.bench import opened, set_up
 from tensorlift._convert.options import Options
+from tensorlift._convert.requests.folders import files_in
+from tensorlift._convert.requests.samples import read_samples
+from tensorlift._convert.tfrecord import join_records, read_records
 
 TEXT = spec(None, dtype=tf.string)
 PNG = tf.io.encode_png(np.full((5, 6, 3), 200, np.uint8)).numpy()
@@ -223,3 +230,63 @@ def test_warm_up_records_that_hold_examples(log_field):
     request = asked + field(2, field(1, field(1, b"first") + field(1, b"second")))
     ((signature, inputs),) = warmup.decode(field(log_field, field(1, request)))
     assert (signature, inputs["inputs"].tolist()) == ("scores", [b"first", b"second"])
+
+
+@pytest.mark.parametrize("key", ["xs", "p1", "tokens"])
+def test_a_sequence_example_with_no_context_is_no_warm_up_log(tmp_path, key):
+    steps = {key: {"feature": [{"bytes_list": {"value": [b"a"]}}]}}
+    record = tf.train.SequenceExample(feature_lists={"feature_list": steps}).SerializeToString()
+    (tmp_path / "records").write_bytes(join_records([record]))
+    assert [sample.value for sample in read_samples(str(tmp_path / "records"))[0]] == [record]
+
+
+def test_a_log_with_metadata_is_no_example(tmp_path):
+    (log,) = read_records(io.BytesIO(warmup.encode([("s", {"x": floats(2)})])))
+    metadata = b"\x0a\x09\x0a\x07\x0a\x05model"
+    (tmp_path / "log").write_bytes(join_records([metadata + log]))
+    (sample,), _ = read_samples(str(tmp_path / "log"))
+    assert (sample.signature, list(sample.value)) == ("s", ["x"])
+
+
+def test_files_that_were_joined_keep_their_byte_order_marks(two_inputs, tmp_path):
+    lines = (f"{json.dumps(row)}\r\n".encode("utf-8-sig") for row in ROWS)
+    (tmp_path / "é [1].jsonl").write_bytes(b"".join(lines))
+    assert_the_two_rows(cases(two_inputs, tmp_path / "é [1].jsonl"))
+
+
+def test_what_desktops_leave_in_a_folder_is_no_sample(tmp_path):
+    wanted = ["a é [1].JPG", "sub/b.jfif"]
+    clutter = [
+        "Thumbs.db",
+        "sub/desktop.ini",
+        "__MACOSX/a.JPG",
+        "@eaDir/a.JPG/small.jpg",
+        "._c.png",
+    ]
+    for name in wanted + clutter:
+        storage.write_bytes(tmp_path / "photos [é]" / name, PNG)
+    found, others = files_in(str(tmp_path / "photos [é]"))
+    assert (found, others) == ([f"{tmp_path}/photos [é]/{name}" for name in wanted], [])
+
+
+def zipped(name, data):
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        archive.writestr(name, data)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("photos.zip", zipped("a.png", PNG), "its a.png is no array. Unpack it"),
+        ("x.jsonl.xz", lzma.compress(b"[1]"), "packed with xz"),
+        ("x.jsonl.bz2", bz2.compress(b"[1]"), "packed with bzip2"),
+        ("x.npy", b"\x93NUMPY\x01\0\x03\0{(\n", "header"),
+        ("photos/a.HEIC", b"", "holds no JPEG.*such as .*a.HEIC"),
+    ],
+    ids=["zip", "xz", "bzip2", "npy", "folder"],
+)
+def test_samples_in_another_form_are_named(tmp_path, name, data, message):
+    storage.write_bytes(tmp_path / name, data)
+    with pytest.raises(InputError, match=message):
+        read_samples(str(tmp_path / name.partition("/")[0]))

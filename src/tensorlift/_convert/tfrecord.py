@@ -6,6 +6,7 @@ import struct
 from collections.abc import Iterable, Iterator
 from typing import IO
 
+from tensorlift._graph.limits import MAX_BYTES, size_text
 from tensorlift.checkpoint._format import extend_crc, mask
 
 _HEADER = 12
@@ -23,7 +24,12 @@ def read_records(file: IO[bytes]) -> Iterator[bytes]:
     while header := file.read(_HEADER):
         if not is_tfrecord(header):
             raise ValueError("a record's header is truncated or damaged")
-        data = file.read(struct.unpack("<Q", header[:8])[0])
+        (length,) = struct.unpack("<Q", header[:8])
+        if length > MAX_BYTES:
+            raise ValueError(
+                f"a record has {size_text(length)}, and the limit is {size_text(MAX_BYTES)}"
+            )
+        data = file.read(length)
         if file.read(4) != _checksum(data):
             raise ValueError("a record is truncated or damaged")
         yield data

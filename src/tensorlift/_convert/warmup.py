@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
 from tensorlift._convert.tfrecord import join_records
+from tensorlift._errors import InputError
 from tensorlift._graph import types
+from tensorlift._graph.limits import MAX_BYTES, size_text
 from tensorlift._graph.session import Request
-from tensorlift._graph.tensorflow import TensorProto, tf
+from tensorlift._graph.tensorflow import TensorProto
 from tensorlift._graph.types import Array
-from tensorlift._graph.weights import ArrayWeight
+from tensorlift._graph.weights import ArrayWeight, ProtoWeight
 from tensorlift._messages import declare
 
 WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
 MAX_RECORDS = 1000  # TF Serving refuses a file with more.
+_REMEDY = "Remove it from the file."
 
 _Log = declare(
     "tensorlift.serving",
     {
-        "Spec": {3: "string signature_name"},
+        "Spec": {1: "bytes name", 2: "bytes version", 3: "string signature_name", 4: "bytes label"},
         "NamedTensor": {1: "string key", 2: "bytes value"},
         "PredictRequest": {1: "Spec model_spec", 2: "repeated NamedTensor inputs"},
         "PredictLog": {1: "PredictRequest request"},
@@ -58,23 +61,50 @@ def encode(requests: Iterable[tuple[str, Request]]) -> bytes:
 
 
 def decode(record: bytes) -> list[tuple[str, dict[str, Array]]]:
-    """The signatures and requests in a record, or none if it is no PredictionLog."""
+    """The signatures and requests in a record, or none if it is no PredictionLog.
+
+    Raises:
+        InputError: It is one, and is too large or holds a damaged tensor.
+    """
     try:
         log = _Log.FromString(record)
         if log.predict_log.HasField("request"):
             request = log.predict_log.request
             tensors = {item.key: TensorProto.FromString(item.value) for item in request.inputs}
-            arrays = {key: np.asarray(tf.make_ndarray(proto)) for key, proto in tensors.items()}
-            return [(_signature(request), arrays)]
+            return [(_signature(request), _arrays(tensors))]
     except DecodeError:
         return []
     multi = log.multi_inference_log.request
     asked = [(task, multi.input) for task in multi.tasks]
     asked += [(kind.request, kind.request.input) for kind in (log.classify_log, log.regress_log)]
-    batches = [(task, _examples(given)) for task, given in asked]
+    batches = [(task, _examples(given)) for task, given in asked if _names_model(task)]
     return [
         (_signature(task), {"inputs": np.array(rows, object)}) for task, rows in batches if rows
     ]
+
+
+def _names_model(request: Any) -> bool:
+    """A SequenceExample's feature list also parses as a request, with its key for the model."""
+    return bool(request.model_spec.ListFields()) or not request.model_spec.ByteSize()
+
+
+def _arrays(tensors: Mapping[str, Any]) -> dict[str, Array]:
+    try:
+        weights = {key: ProtoWeight(proto) for key, proto in tensors.items()}
+        _check_size(sum(abs(weight.nbytes) for weight in weights.values()))
+        return {key: weight.array() for key, weight in weights.items()}
+    except InputError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise InputError(f"A warm-up request holds a damaged tensor. {_REMEDY}") from error
+
+
+def _check_size(count: int) -> None:
+    if count > MAX_BYTES:
+        raise InputError(
+            f"A warm-up request expands to {size_text(count)}, and the limit is "
+            f"{size_text(MAX_BYTES)}. {_REMEDY}"
+        )
 
 
 def _signature(request: Any) -> str:
@@ -83,4 +113,5 @@ def _signature(request: Any) -> str:
 
 def _examples(given: Any) -> list[bytes]:
     shared = given.example_list_with_context  # Joined protos parse as merged ones.
+    _check_size(len(shared.context) * len(shared.examples))
     return [*given.example_list.examples, *(shared.context + row for row in shared.examples)]

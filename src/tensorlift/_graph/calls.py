@@ -62,7 +62,7 @@ def check_growth(graph_def: Any) -> None:
 
     def measure(nodes: Any, callers: tuple[str, ...]) -> _Extent:
         size, depth, loops = len(nodes), 0, 0
-        for node, name in ((node, name) for node in nodes for name in callees(node, functions)):
+        for node, name in ((n, name) for n in nodes for name in callees(n, functions)):
             if name in callers:
                 raise InputError(
                     f"The function {name!r} calls itself. "

@@ -8,19 +8,22 @@ import hashlib
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO
 
 from tensorlift import storage
-from tensorlift._convert.requests.samples import Broken, Item, files_in, is_image, stream
+from tensorlift._convert.requests.folders import files_in, is_clutter, is_image
+from tensorlift._convert.requests.samples import Broken, Item, size_of, stream
 from tensorlift._errors import InputError
 from tensorlift._graph.types import Shape
 from tensorlift._predict.arrays import read_rows
 from tensorlift.storage._paths import is_within, local_path
+from tensorlift.storage._remote import Remote
 
 # Chunks start small, so that a slow model soon has work saved, and grow, so that parts stay few.
 _FIRST_RECORDS, _MOST_RECORDS, _MOST_BYTES = 32, 4096, 16 << 20
 _IMAGES = 128
 _SNIFFED = 1 << 16
+_VERSIONS = ("crc32c", "generation", "ETag", "modification_time")  # On gs://, s3:// and hdfs://.
 
 Group = tuple[str, ...]  # One file of records, or a run of images.
 
@@ -52,7 +55,8 @@ def find(inputs: Sequence[str], ours: Sequence[str]) -> tuple[list[Group], tuple
 
     for given in inputs:
         if not storage.exists(given):
-            found, lack = storage.glob(given), "does not exist, and as a pattern it matches no file"
+            found = [path for path in storage.glob(given) if not is_clutter(path)]
+            lack = "does not exist, and as a pattern it matches no file"
         elif storage.is_dir(given):
             found, others = files_in(given)
             lack = "holds no images, TFRecord, JSON Lines or .npz files; name others by a pattern"
@@ -77,11 +81,23 @@ def digest(groups: Sequence[Group]) -> str:
     """Changes with the list of files, and with any sign that a file of records has changed."""
     hashed = hashlib.sha256(repr(groups).encode(errors="backslashreplace"))
     for path in (group[0] for group in groups if not is_image(group[0])):
-        local = local_path(path)
-        hashed.update(repr((storage.size(path), local and local.stat().st_mtime_ns)).encode())
+        version = _version(path)
+        hashed.update(repr((storage.size(path), version)).encode())
         with storage.open_file(path) as file:
             hashed.update(file.read(_SNIFFED))
+            while version is None and (block := file.read(_MOST_BYTES)):
+                hashed.update(block)
     return hashed.hexdigest()
+
+
+def _version(path: str) -> object:
+    """What changes when a file is written again, if its storage tells."""
+    if local := local_path(path):
+        return local.stat().st_mtime_ns
+    remote = Remote(path)
+    with remote.errors():
+        info = remote.system.info(remote.inner)
+    return next((info[key] for key in _VERSIONS if info.get(key)), None)
 
 
 def chunks(index: int, group: Group, declared: Mapping[str, Shape]) -> Iterator[Chunk]:
@@ -98,17 +114,8 @@ def chunks(index: int, group: Group, declared: Mapping[str, Shape]) -> Iterator[
             yield Chunk(index, number, False, items, position - done)
             items, done, number, weight = [], position, number + 1, 0
         items.append(item)
-        weight += 0 if isinstance(item, Broken) else _bytes(item.value)
+        weight += 0 if isinstance(item, Broken) else size_of(item.value)
     yield Chunk(index, number, True, items, 1 - done)
-
-
-def _bytes(value: Any) -> int:
-    """About how much memory a value takes, if its lists are rectangular."""
-    if isinstance(value, Mapping):
-        return sum(map(_bytes, value.values()))
-    if isinstance(value, list):
-        return len(value) * _bytes(value[0]) if value else 0
-    return len(value) if isinstance(value, str | bytes) else getattr(value, "nbytes", 32)
 
 
 def missing(

@@ -22,7 +22,7 @@ from tensorlift._convert.requests.shaping import (
     with_length,
     with_rows,
 )
-from tensorlift._convert.requests.values import Style
+from tensorlift._convert.requests.values import Style, TooLargeError
 from tensorlift._errors import InputError
 from tensorlift._graph.model import Model
 from tensorlift._graph.session import Request, RunError, Session
@@ -153,22 +153,23 @@ class _Chooser:
         cases.warmup = list({repr([a.shape for a in r.values()]): r for r in cases.warmup}.values())
         if options.length_buckets and style and (padded := sequences(signature, options)):
 
-            def of_length(length: int, size: int) -> Request:
+            def of_length(length: int, size: int) -> Request | None:
                 alike: Any = {"size": length} if len(padded) < len(signature.feeds) else {}
                 long = generator.fixing(with_length(padded, length))
-                return long.request(
+                return long.attempt(
                     dataclasses.replace(style, words=length, **alike), size, length + size
                 )
 
             pairs = itertools.product(options.length_buckets, wanted)
             made_up = {(length, size): of_length(length, size) for length, size in pairs}
-            if answered := {key: r for key, r in made_up.items() if self._answers(name, r)}:
+            if answered := {key: r for key, r in made_up.items() if r and self._answers(name, r)}:
                 cases.shaped = dict(answered.items())
                 cases.warmup = [r for (_, size), r in answered.items() if size != spare]
             between = (n for length in options.length_buckets for n in (length - 1, length + 1))
-            cases.probes += [of_length(n, 2) for n in sorted({1, *between} - {0})]
+            cases.probes += filter(None, (of_length(n, 2) for n in sorted({1, *between} - {0})))
             short = max(1, options.length_buckets[-1] - 2)
-            cases.probes += tempting(of_length(short, 2), signature, options, short)
+            if padded_request := of_length(short, 2):
+                cases.probes += tempting(padded_request, signature, options, short)
         if BATCHING in options.settings.passes:  # One that is split.
             cases.probes.append(with_rows(first, signature, max(self._batch_sizes) + 1))
 
@@ -180,23 +181,25 @@ class _Chooser:
         if found is None:
             return None
         style, size = found
-        if not self._is_telling(name, generator.request(style, size, seed=size)):
+        if not self._is_telling(name, generator.attempt(style, size, seed=size)):
             others = generator.variations(style)
             telling = (
-                s for s in others if self._is_telling(name, generator.request(s, size, size))
+                s for s in others if self._is_telling(name, generator.attempt(s, size, size))
             )
             style = next(telling, style)
         for size in dict.fromkeys([*self._batch_sizes, found[1]]):
-            if self._answers(name, request := generator.request(style, size, seed=size)):
+            request = generator.attempt(style, size, seed=size)
+            if request is not None and self._answers(name, request):
                 cases.generated[size] = request
         signed = dataclasses.replace(style, floats=1)
         other = dataclasses.replace(style, floats=2, size=style.size + 7)
-        cases.other_sizes = free.request(other, 2, seed=101)
-        cases.probes += [
-            generator.request(signed, _ODD_BATCH, seed=100),
+        cases.other_sizes = free.attempt(other, 2, seed=101)
+        probes = [
+            generator.attempt(signed, _ODD_BATCH, seed=100),
             cases.other_sizes,
-            generator.request(style, 0, seed=102),
+            generator.attempt(style, 0, seed=102),
         ]
+        cases.probes += [probe for probe in probes if probe is not None]
         return style
 
     def _find_style(
@@ -205,7 +208,11 @@ class _Chooser:
         """The first style, and a batch size, that the original answers."""
         tried = set()
         for style, size in itertools.product(generator.styles(), (*self._batch_sizes, _ODD_BATCH)):
-            request = generator.request(style, size, seed=size)
+            try:
+                request = generator.request(style, size, seed=size)
+            except TooLargeError as error:
+                cases.failure = cases.failure or f"no request could be made: {error}"
+                continue
             key = hash(tuple((a.shape, repr(a.flat[:64])) for a in request.values()))
             if key in tried:
                 continue
@@ -217,8 +224,10 @@ class _Chooser:
                 break
         return None
 
-    def _is_telling(self, name: str, request: Request) -> bool:
+    def _is_telling(self, name: str, request: Request | None) -> bool:
         """Whether some output is more than zeros, and is the same twice."""
+        if request is None:
+            return False
         try:
             first, second = (self._session.run(name, request, TIMEOUT) for _ in range(2))
         except RunError:

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from tensorlift._convert.requests.images import pixels_in
 from tensorlift._convert.requests.samples import MAX_SAMPLES, Sample
+from tensorlift._errors import InputError
 from tensorlift._graph import types
 from tensorlift._graph.evaluate import evaluate
 from tensorlift._graph.ir import Node, constant, make, placeholder
+from tensorlift._graph.limits import MAX_BYTES, MAX_PIXELS, size_text
 from tensorlift._graph.model import Signature
 from tensorlift._graph.session import Request
 from tensorlift._graph.types import Array, Shape
@@ -50,6 +54,8 @@ class Fitter:
             array = (
                 _pixels(given[key], node) if decode else as_array(given[key], key, node.dtypes[0])
             )
+            if array.dtype == object:
+                _check_images(array.flat)
             request[key] = _with_batch(array, node.attrs["shape"], sample.is_row)
             batched |= request[key].ndim > array.ndim
         return request, batched
@@ -65,6 +71,11 @@ def _defaults(signature: Signature, inputs: Mapping[str, Node]) -> dict[str, Arr
     """The values of the inputs that a request may leave out."""
     weights = {key: node.inputs[0].node.value for key, node in inputs.items() if node.inputs}
     weights |= {key: ProtoWeight(proto) for key, proto in signature.definition.defaults.items()}
+    if sum(weight.nbytes for weight in weights.values() if weight) > MAX_BYTES:
+        raise InputError(
+            f"The default values of {', '.join(weights)} take over {size_text(MAX_BYTES)}. "
+            "Export the model without them."
+        )
     return {key: weight.array() for key, weight in weights.items() if weight}
 
 
@@ -76,6 +87,11 @@ def resized(requests: Sequence[Request], signature: Signature, batch_size: int) 
     )
     batched = [k for k, shape in shapes.items() if request[k].size and has_batch(shape, request[k])]
     alike = [r for r in requests if all(r[k].shape[1:] == request[k].shape[1:] for k in batched)]
+    if (size := batch_size * sum(request[key][:1].nbytes for key in batched)) > MAX_BYTES:
+        raise InputError(
+            f"A batch of {batch_size:,} rows would take {size_text(size)}, and the limit is "
+            f"{size_text(MAX_BYTES)}. Give smaller --batch-sizes."
+        )
     for key in batched:
         rows = np.concatenate([np.atleast_1d(r[key]) for r in alike[: max(1, batch_size)]])
         request[key] = rows[np.arange(batch_size) % len(rows)]
@@ -118,24 +134,32 @@ def _numbers(value: Any, key: str, dtype: int) -> Array:
     return cast
 
 
+def _check_images(strings: Iterable[bytes]) -> None:
+    if (pixels := max(map(pixels_in, strings), default=0)) > MAX_PIXELS:
+        raise MisfitError(f"it has an image of {pixels:,} pixels, and the limit is {MAX_PIXELS:,}")
+
+
 def _pixels(data: bytes, node: Node) -> Array:
     """An image for an input of numbers: from 0 to 255, at the size that the input declares."""
     shape = node.attrs["shape"] or (None, None, 3)
     if len(shape) not in (3, 4) or shape[-1] not in (None, 1, 3, 4):
         raise MisfitError(f"{node.name} takes no image")
+    if math.prod(size or 1 for size in shape[-3:-1]) > MAX_PIXELS:
+        raise MisfitError(f"{node.name} declares over {MAX_PIXELS:,} pixels")
+    _check_images([data])
     source = placeholder(types.STRING)[0]
     channels = shape[-1] or 3
     decoder = make("DecodeImage", source, channels=max(channels, 3), expand_animations=False)
     decoded = evaluate(decoder, [np.array(data, object)])
     if not decoded:
         raise MisfitError("it is no image that TensorFlow can decode")
-    pixels = decoded[0].astype(np.float32)[None]
-    if channels == 1:
-        pixels = pixels.mean(-1, keepdims=True)
+    pixels = decoded[0][None]
     size = np.array([shape[-3] or pixels.shape[1], shape[-2] or pixels.shape[2]], np.int32)
-    resize = make("ResizeBilinear", placeholder(types.FLOAT32)[0], constant(size))
-    scaled = evaluate(resize, [pixels, size]) or [pixels]
-    return np.asarray(scaled[0][0]).astype(types.to_numpy(node.dtypes[0]))
+    resize = make("ResizeBilinear", placeholder(types.UINT8)[0], constant(size))
+    scaled = (evaluate(resize, [pixels, size]) or [pixels])[0][0]
+    if channels == 1:
+        scaled = scaled.mean(-1, keepdims=True)
+    return np.asarray(scaled).astype(types.to_numpy(node.dtypes[0]))
 
 
 def _with_batch(array: Array, declared: Shape, is_row: bool) -> Array:

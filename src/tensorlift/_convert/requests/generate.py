@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from tensorlift._convert.requests.hints import Hints
-from tensorlift._convert.requests.values import Style, Values
+from tensorlift._convert.requests.values import Style, TooLargeError, Values
 from tensorlift._graph import ops, types
 from tensorlift._graph.ir import Node
 from tensorlift._graph.model import Model
@@ -66,7 +66,15 @@ class Generator:
         if not self._loops:  # Where these may turn dropout off. In a loop they may be its step.
             yield from (dataclasses.replace(style, scalar=x, rank=0) for x in (1.0, 0.0))
 
+    def attempt(self, style: Style, batch_size: int, seed: int) -> Request | None:
+        """The request, unless it would be too large."""
+        try:
+            return self.request(style, batch_size, seed)
+        except TooLargeError:
+            return None
+
     def request(self, style: Style, batch_size: int, seed: int) -> Request:
+        """Raises TooLargeError."""
         values = Values(self._hints, style, seed)
         request = {}
         for key, node in self._inputs.items():

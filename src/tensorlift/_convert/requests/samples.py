@@ -4,35 +4,34 @@ from __future__ import annotations
 
 import base64
 import gzip
-import io
 import itertools
 import json
-import re
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import IO, Any, cast
 
-import numpy as np
-from google.protobuf.message import DecodeError
-
 from tensorlift import storage
 from tensorlift._convert import tfrecord, warmup
-from tensorlift._convert.requests import text
+from tensorlift._convert.requests import arrays, images, text
+from tensorlift._convert.requests.folders import files_in, is_image
 from tensorlift._errors import InputError
+from tensorlift._graph.limits import MAX_BYTES, MAX_NESTING, MAX_READ, size_text
 from tensorlift._graph.tensorflow import tf
 
 MAX_SAMPLES = 256
-MAX_BYTES = 2 << 30
-MAX_DOCUMENT = 256 << 20  # Characters. JSON Lines may be of any length.
 _BLOCK = 1 << 20
-_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".gif", ".bmp", ".webp")
-_IMAGE_MAGIC = (b"\xff\xd8\xff", b"\x89PNG", b"GIF87a", b"GIF89a")
-_HIDDEN = re.compile(r"(^|/)(\.|__MACOSX)")
-_SHARD = re.compile(r"record|\.(jsonl|ndjson|npz)(\.gz)?$", re.IGNORECASE)
+# What people give by mistake, by how it starts.
+_FOREIGN = {
+    b"\x28\xb5\x2f\xfd": "packed with zstd. Unpack it, or use gzip",
+    b"\xfd7zXZ\0": "packed with xz. Unpack it, or use gzip",
+    b"BZh91AY": "packed with bzip2. Unpack it, or use gzip",
+    b"PAR1\x15": "Parquet. Save it as JSON Lines or .npz",
+    **{bytes([0x80, v]): "a pickle, which is never loaded. Save it as .npz" for v in range(2, 6)},
+}
 _UNREADABLE = (
-    *(ValueError, TypeError, EOFError, RecursionError),
+    *(ValueError, TypeError, EOFError, NotImplementedError),
     *(gzip.BadGzipFile, zipfile.BadZipFile, zlib.error),
 )
 
@@ -71,39 +70,49 @@ ArrayReader = Callable[[str, IO[bytes]], Iterable[Item]]
 
 
 def read_samples(path: str) -> tuple[list[Sample], bool]:
-    """Up to `MAX_SAMPLES` samples, and whether there were more."""
+    """The first samples, up to `MAX_SAMPLES` and `MAX_BYTES`, and whether there were more."""
     if not storage.exists(path):
         raise InputError(f"The samples {path} do not exist. Check the path.")
-    files = files_in(path)[0] if storage.is_dir(path) else [path]
-    samples = []
-    for item in itertools.islice((x for file in files for x in stream(file)), MAX_SAMPLES + 1):
+    files, others = files_in(path) if storage.is_dir(path) else ([path], [])
+    if others and not files:
+        raise InputError(
+            f"{path} holds no JPEG, PNG, GIF, BMP or WebP images, and no TFRecord, JSON Lines or "
+            f".npz files. Convert its files, or give one of them, such as {others[0]}."
+        )
+    samples: list[Sample] = []
+    size = 0
+    for item in (item for file in files for item in stream(file)):
         if isinstance(item, Broken):
             raise InputError(item.problem)
+        size += size_of(item.value)
+        if len(samples) == MAX_SAMPLES or (samples and size > MAX_BYTES):
+            return samples, True
         samples.append(item)
     if not samples:
         raise InputError(f"{path} holds no samples. Give one with some, or leave out --samples.")
-    return samples[:MAX_SAMPLES], len(samples) > MAX_SAMPLES
+    return samples, False
 
 
-def files_in(folder: str) -> tuple[list[str], list[str]]:
-    """Its images or, if it has none, its shards; and then its other files that are not hidden."""
-    shown = [name for name in storage.list_files(folder) if not _HIDDEN.search(name)]
-    names = list(filter(is_image, shown)) or [name for name in shown if _SHARD.search(name)]
-    others = sorted(set(shown).difference(names))
-    return [storage.join(folder, n) for n in names], [storage.join(folder, n) for n in others]
+def size_of(value: Any) -> int:
+    """About how much memory a sample's value takes, if its lists are rectangular."""
+    if isinstance(value, Mapping):
+        return sum(map(size_of, value.values()))
+    if isinstance(value, list):
+        return len(value) * size_of(value[0]) if value else 0
+    return len(value) if isinstance(value, str | bytes) else getattr(value, "nbytes", 32)
 
 
-def is_image(path: str) -> bool:
-    return path.lower().endswith(_IMAGE_SUFFIXES)
+def _whole_arrays(path: str, file: IO[bytes]) -> Iterator[Sample]:
+    with arrays.open_columns(file) as columns:
+        yield Sample(path, arrays.read_whole(columns), is_row=False)
 
 
 def stream(
-    path: str, arrays: ArrayReader | None = None, watch: Callable[[IO[bytes]], None] | None = None
+    path: str,
+    read_arrays: ArrayReader = _whole_arrays,
+    watch: Callable[[IO[bytes]], None] | None = None,
 ) -> Iterator[Item]:
-    """The records of one file, as they are read.
-
-    `arrays` reads NumPy's formats in its own way, and `watch` is handed the open file.
-    """
+    """The records of one file, as they are read. `watch` is handed the open file."""
     try:
         with storage.open_file(path) as stored:
             if watch:
@@ -112,18 +121,16 @@ def stream(
             file = cast(IO[bytes], gzip.GzipFile(fileobj=stored)) if zipped else stored
             start = _peek(file)
             if tfrecord.is_tfrecord(start):
-                yield from _records(path, file)
-            elif not start.startswith((b"PK\x03\x04", b"PK\x05\x06", b"\x93NUMPY")):
-                image = is_image(path) or start.startswith(_IMAGE_MAGIC)
-                yield from (
-                    [Sample(path, _whole(file), True, is_image=True)]
-                    if image
-                    else _text(path, file)
-                )
-            elif arrays:
-                yield from arrays(path, file)
+                for number, record in enumerate(tfrecord.read_records(file), 1):
+                    yield from _record(f"{path}, record {number}", record)
+            elif start.startswith(arrays.MAGIC):
+                yield from read_arrays(path, file)
+            elif is_image(path) or images.MAGIC.match(start):
+                yield Sample(path, _image(file), is_row=True, is_image=True)
+            elif foreign := [what for mark, what in _FOREIGN.items() if start.startswith(mark)]:
+                raise ValueError(f"it is {foreign[0]}")
             else:
-                yield Sample(path, read_arrays(file), is_row=False)
+                yield from _text(path, file)
     except _UNREADABLE as error:
         yield Broken(path, f"Cannot read {path}: {error}.")
 
@@ -134,43 +141,20 @@ def _peek(file: IO[bytes]) -> bytes:
     return start
 
 
-def _whole(file: IO[bytes]) -> bytes:
-    data = b"".join(itertools.islice(iter(lambda: file.read(_BLOCK), b""), MAX_BYTES // _BLOCK))
+def _image(file: IO[bytes]) -> bytes:
+    blocks = list(itertools.islice(iter(lambda: file.read(_BLOCK), b""), MAX_READ // _BLOCK))
     if file.read(1):
-        raise ValueError(f"it is over {MAX_BYTES >> 30} GiB, so give it in parts")
-    return data
+        raise ValueError(f"it is an image of over {size_text(MAX_READ)}. Scale it down")
+    return b"".join(blocks)
 
 
-def read_arrays(file: IO[bytes]) -> Any:
+def _record(where: str, record: bytes) -> list[Item]:
     try:
-        loaded = np.load(io.BytesIO(_whole(file)), allow_pickle=False)
-        if isinstance(loaded, np.ndarray):
-            return loaded
-        return loaded["arr_0"] if loaded.files == ["arr_0"] else dict(loaded)
-    except ValueError as error:
-        if "pickle" not in str(error):
-            raise
-        raise ValueError(
-            "it holds pickled objects, which are never loaded. Save text as np.array(texts, str), "
-            "and other bytes as JSON with b64"
-        ) from error
-
-
-def _records(path: str, file: IO[bytes]) -> Iterator[Sample]:
-    for number, record in enumerate(tfrecord.read_records(file), 1):
-        where = f"{path}, record {number}"
-        requests = [] if _is_example(record) else warmup.decode(record)
-        for signature, request in requests:
-            yield Sample(where, request, is_row=False, signature=signature)
-        if not requests:
-            yield Sample(where, record, is_row=True)
-
-
-def _is_example(record: bytes) -> bool:
-    try:
-        return bool(tf.train.Example.FromString(record).features.feature)
-    except DecodeError:
-        return False
+        requests = warmup.decode(record)
+    except InputError as error:
+        return [Broken(where, f"Cannot read {where}. {error}")]
+    samples: list[Item] = [Sample(where, request, False, name) for name, request in requests]
+    return samples or [Sample(where, record, is_row=True)]
 
 
 def _text(path: str, file: IO[bytes]) -> Iterator[Item]:
@@ -188,7 +172,7 @@ def _text(path: str, file: IO[bytes]) -> Iterator[Item]:
             is_json = True
         elif not by_line or first[0][1].strip() in ("{", "["):
             try:
-                yield from _document(path, text.read(file, MAX_DOCUMENT))
+                yield from _document(path, text.read(file))
                 return
             except ValueError as error:
                 objects = (
@@ -217,15 +201,15 @@ def _is_json(line: str) -> bool:
     return True
 
 
-def _document(path: str, document: str) -> list[Sample]:
-    whole = _JSON.decode(document)
+def _document(path: str, document: str) -> Iterable[Sample]:
+    whole = _parse(document)
     return _request(path, {"instances": whole} if isinstance(whole, list) else whole)
 
 
-def _line(where: str, line: str, is_json: bool) -> Sequence[Item]:
+def _line(where: str, line: str, is_json: bool) -> Iterable[Item]:
     try:
         data = line.encode()
-        return _request(where, _JSON.decode(line)) if is_json else [Sample(where, data, True)]
+        return _request(where, _parse(line)) if is_json else [Sample(where, data, True)]
     except UnicodeEncodeError:
         return [Broken(where, f"{where} is not UTF-8. {text.REMEDY}.")]
     except json.JSONDecodeError as error:
@@ -247,19 +231,38 @@ def _bytes(item: dict[str, Any]) -> Any:
 _JSON = json.JSONDecoder(object_hook=_bytes)
 
 
-def _request(where: str, body: Any) -> list[Sample]:
+def _parse(document: str) -> Any:
+    """Python's own bound on nesting differs between versions, and what follows recurses too."""
+    too_deep = ValueError(f"its lists and objects nest over {MAX_NESTING} deep")
+    try:
+        whole = _JSON.decode(document)
+    except RecursionError:
+        raise too_deep from None
+    if document.count("[") + document.count("{") <= MAX_NESTING:
+        return whole
+    level: list[Any] = [[whole]]
+    for _ in range(MAX_NESTING + 1):
+        items = (x for outer in level for x in (outer.values() if type(outer) is dict else outer))
+        if not (level := [item for item in items if type(item) in (list, dict)]):
+            return whole
+    raise too_deep
+
+
+def _request(where: str, body: Any) -> Iterable[Sample]:
     """The samples in one body of TF Serving's REST API, or the one row that anything else is."""
     keys = body.keys() - {"signature_name"} if isinstance(body, dict) else None
     if keys == {"inputs"}:
         return [Sample(where, body["inputs"], False, body.get("signature_name") or None)]
     if keys in ({"examples"}, {"examples", "context"}) and _are_objects(body["examples"]):
-        rows = [_example({**body.get("context", {}), **row}) for row in body["examples"]]
+        context = body.get("context", {})
+        arrays.check_size(len(_example({**context})) * len(body["examples"]))
+        rows = [_example({**context, **row}) for row in body["examples"]]
         return [Sample(where, rows, False, body.get("signature_name") or None)]
     if keys == {"instances"} and isinstance(body["instances"], list):
-        return [
+        return (
             Sample(f"{where}, instance {number}", row, True, body.get("signature_name") or None)
             for number, row in enumerate(body["instances"], 1)
-        ]
+        )
     return [Sample(where, body, is_row=True)]
 
 

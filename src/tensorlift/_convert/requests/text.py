@@ -8,8 +8,9 @@ import io
 from collections.abc import Iterator
 from typing import IO
 
+from tensorlift._graph.limits import MAX_READ, size_text
+
 REMEDY = "Save it as UTF-8 text, .npz, an image, or plain or gzip TFRecord"
-MAX_LINE = 256 << 20  # Characters.
 _SNIFFED = 4096
 _BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -22,18 +23,19 @@ _BOMS = (
 def lines(file: IO[bytes]) -> Iterator[tuple[int, str]]:
     """Each line that is not blank, with its number. Bytes that are no UTF-8 become surrogates."""
     with _decoding(file) as reader:
-        for number, line in enumerate(iter(lambda: reader.readline(MAX_LINE), ""), 1):
-            if len(line) == MAX_LINE:
-                raise ValueError(f"line {number} is over {MAX_LINE >> 20} MiB long")
-            if not line.isspace():
+        for number, line in enumerate(iter(lambda: reader.readline(MAX_READ), ""), 1):
+            if len(line) == MAX_READ:
+                raise ValueError(f"line {number} is over {size_text(MAX_READ)} long. Split it")
+            line = line.removeprefix("\ufeff")  # Files that were joined keep their marks.
+            if line and not line.isspace():
                 yield number, line.removesuffix("\n")
 
 
-def read(file: IO[bytes], limit: int) -> str:
+def read(file: IO[bytes]) -> str:
     with _decoding(file) as reader:
-        whole = reader.read(limit)
+        whole = reader.read(MAX_READ)
         if reader.read(1):
-            raise ValueError(f"it is one document of over {limit >> 20} MiB. Give JSON Lines")
+            raise ValueError(f"it is one document of over {size_text(MAX_READ)}. Give JSON Lines")
     if not whole.isascii() and any("\udc80" <= character <= "\udcff" for character in set(whole)):
         raise ValueError(f"it is not UTF-8. {REMEDY}")
     return whole

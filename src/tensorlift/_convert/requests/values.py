@@ -6,6 +6,7 @@ import base64
 import io
 import math
 import wave
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,7 @@ from tensorlift._graph import ops, types
 from tensorlift._graph.editor import value
 from tensorlift._graph.evaluate import evaluate
 from tensorlift._graph.ir import Node, Tensor, make, placeholder
+from tensorlift._graph.limits import MAX_GENERATED, MAX_GENERATED_STRINGS
 from tensorlift._graph.tensorflow import tf
 from tensorlift._graph.types import Array, Shape
 
@@ -24,6 +26,7 @@ _WORDS = (
     b"the a of and to in is it for on with as at by from this that not be are good bad time day "
     b"def return import class if else while ( ) { } = ; , . 0 1 42 x y"
 ).split()
+_LIMITS = {"numbers": MAX_GENERATED, "strings": MAX_GENERATED_STRINGS}
 _LIST_FIELDS = {types.STRING: "bytes_list", types.INT64: "int64_list", types.FLOAT32: "float_list"}
 
 
@@ -54,18 +57,33 @@ class Style:
     words: int = 0
 
 
+class TooLargeError(Exception):
+    """A request would be too large to make. The message says how."""
+
+
 class Values:
+    """The values of one request."""
+
     def __init__(self, hints: Hints, style: Style, seed: int) -> None:
         self._hints, self._style = hints, style
         self._random = np.random.default_rng(seed)
         self._texts = 0
+        self._made = Counter[str]()
 
     def make(self, tensor: Tensor, shape: tuple[int, ...]) -> Array:
         hint, kind = self._hints[tensor], types.to_numpy(tensor.dtype)
+        self._count("strings" if tensor.dtype == types.STRING else "numbers", shape)
         if tensor.dtype == types.STRING:
             items = [self._string(hint) for _ in range(math.prod(shape))]
             return np.array(items, object).reshape(shape)
         return np.asarray(self._numbers(tensor.dtype, hint, shape)).astype(kind)
+
+    def _count(self, kind: str, shape: tuple[int, ...]) -> None:
+        self._made[kind] += math.prod(shape)
+        if self._made[kind] > _LIMITS[kind]:
+            raise TooLargeError(
+                f"with a tensor of shape {list(shape)} it would hold over {_LIMITS[kind]:,} {kind}"
+            )
 
     def _numbers(self, dtype: int, hint: Hint, shape: tuple[int, ...]) -> Any:
         random, style = self._random, self._style
@@ -124,6 +142,7 @@ class Values:
 
     def _image(self, decoder: Node) -> bytes:
         side, channels = self._style.size, decoder.attrs["channels"] or 3
+        self._count("numbers", (side, side, channels))
         pixels = self._random.integers(0, 256, (side, side, channels)).astype(np.uint8)
         encoder = "EncodePng" if decoder.op == "DecodePng" or channels == 4 else "EncodeJpeg"
         encoded = evaluate(make(encoder, placeholder(types.UINT8)[0]), [pixels])
