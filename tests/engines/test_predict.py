@@ -1,4 +1,5 @@
 import gzip
+import importlib.util
 import io
 import json
 import os
@@ -12,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
+from fsspec.implementations.memory import MemoryFileSystem
 from helpers import Served, command, export, floats, spec
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from typer.testing import CliRunner
@@ -55,7 +57,9 @@ FORMS = {
     "Windows é.JSONL": json_lines().replace("\n", "\r\n\r\n").encode("utf-16"),
     "x.json": json.dumps({"instances": X.tolist()}, indent=1).encode("utf-8-sig"),
     "x.npz": saved(np.savez_compressed, x=X),
+    "x.npz.gz": gzip.compress(saved(np.savez, x=X)),
     "x.npy": saved(np.save, np.asfortranarray(X)),
+    "ends like a zip.npy": saved(np.save, X) + b"PK\x05\x06" + bytes(18),
 }
 
 
@@ -224,6 +228,35 @@ def test_nothing_is_overwritten_or_mixed_up(dense, tmp_path, monkeypatch):
     assert_rows(dense, read(tmp_path / "out"), -X)
 
 
+@pytest.mark.parametrize("tag", [None, "ETag"])
+def test_a_resume_notices_a_late_change_to_a_remote_file(dense, tmp_path, monkeypatch, tag):
+    info, source, data = MemoryFileSystem.info, f"memory:/{tmp_path}/x.npy", floats(300, 64)
+
+    def tagged(system, path):
+        return info(system, path) | {tag: hash(data.tobytes())}
+
+    monkeypatch.setattr(MemoryFileSystem, "info", tagged if tag else info)
+    monkeypatch.setattr(parts.Parts, "publish", lambda _: None)
+    for resumed in (0, 300):  # The same bytes, written again, are no change.
+        storage.write_bytes(source, saved(np.save, data))
+        assert predict(dense, source, "-o", tmp_path / "out")["resumed"] == resumed
+    data[-1] = 0
+    storage.write_bytes(source, saved(np.save, data))
+    assert "differs in its input" in predict(dense, source, "-o", tmp_path / "out", code=2)["error"]
+
+
+def test_a_pattern_passes_over_clutter(tmp_path):
+    for name in ("a.jpg", "Thumbs.db", "._a.jpg", "__MACOSX/a.jpg"):
+        storage.write_bytes(tmp_path / name, b"")
+    assert inputs.find([f"{tmp_path}/**/*"], []) == ([(f"{tmp_path}/a.jpg",)], ())
+
+
+def test_empty_rows_are_not_counted_out(tmp_path):
+    np.save(tmp_path / "x.npy", np.empty((10**12, 0)))
+    chunk = next(inputs.chunks(0, (str(tmp_path / "x.npy"),), {"x": (None, None)}))
+    assert (len(chunk.items), chunk.last) == (1, True)
+
+
 @pytest.mark.parametrize("name", ["x.npz", "x.txt"])
 def test_files_are_not_held_in_memory(tmp_path, name, monkeypatch):
     monkeypatch.setattr(inputs, "_MOST_BYTES", 1 << 20)
@@ -281,3 +314,25 @@ def test_ray_outlives_a_killed_worker(dense, tmp_path):
     assert process.returncode == 0, errors
     assert json.loads(output)["records"] == len(x)
     assert_rows(dense, read(tmp_path / "out"), x)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the ray extra")
+def test_ray_gives_up_on_a_record_that_kills_its_worker(tmp_path):
+    def serve(x):
+        def abort():
+            with tf.control_dependencies([tf.raw_ops.Abort(exit_without_error=True)]):
+                return tf.identity(x)
+
+        return tf.cond(tf.reduce_any(x == 12345), abort, lambda: -x)
+
+    model, x = export(tmp_path / "m", serve, spec(None, 64)), X[:40].copy()
+    x[35] = 12345
+    np.save(tmp_path / "x.npy", x)
+    once_more = "from tensorlift._predict import on_ray; on_ray._RETRIES = 1"
+    line = [sys.executable, "-c", f"{once_more}; from tensorlift._cli import main; main()"]
+    line += ["predict", model, "x.npy", "-o", "out", "--ray", "--workers", "1", "--json"]
+    line += ["--engine", "tensorflow"]
+    done = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 2, done.stderr
+    assert "x.npy, row 33 to x.npy, row 40" in json.loads(done.stdout)["error"]
+    assert len(list(tmp_path.glob("out.parts/*.jsonl"))) == 1

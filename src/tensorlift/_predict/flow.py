@@ -19,7 +19,7 @@ from tensorlift._graph.types import Shape
 from tensorlift._predict import inputs, parts
 from tensorlift._predict.inputs import Group
 from tensorlift._predict.parts import Part, Parts
-from tensorlift._predict.worker import Job, Worker, read_image
+from tensorlift._predict.worker import Job, Worker, WorkersDiedError, read_image
 from tensorlift._records.prediction import Prediction
 from tensorlift._serve.choices import model_digest
 from tensorlift._serve.model import pick_signature
@@ -75,7 +75,7 @@ def predict(
                 answers = _answer_here(job, source, todo, kept.done, declared)
             files = sum(map(len, groups))
             done = float(files - sum(map(len, todo.values())))
-            with contextlib.closing(answers):
+            with contextlib.closing(answers), _placing_deaths(todo, kept, declared):
                 for part, lines, share in answers:
                     records += 0 if (part.group, part.number) in kept.done else part.records
                     kept.add(part, lines)
@@ -88,6 +88,23 @@ def predict(
     return Prediction(
         output, records, errors, resumed, time.perf_counter() - start, first_error, notes
     )
+
+
+@contextlib.contextmanager
+def _placing_deaths(
+    todo: Mapping[int, Group], kept: Parts, declared: Mapping[str, Shape]
+) -> Iterator[None]:
+    try:
+        yield
+    except WorkersDiedError as error:
+        left = {index: group for index, group in todo.items() if not kept.is_whole(index)}
+        chunks = itertools.islice(inputs.missing(left, kept.done, declared), 1)
+        places = [x if isinstance(x, str) else x.where for chunk in chunks for x in chunk.items]
+        where = f" The first left unanswered are {places[0]} to {places[-1]}." if places else ""
+        raise InputError(
+            "Ray's workers died again and again: a record may crash the model, or take too much "
+            f"memory.{where} Mend those, or give fewer --workers. What is done is kept."
+        ) from error
 
 
 def _samples(group: Group, declared: Mapping[str, Shape], fitter: Fitter) -> list[Sample]:

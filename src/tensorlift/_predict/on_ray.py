@@ -1,6 +1,6 @@
 """The same job on Ray Data: tasks cut the files into chunks, and actors answer them.
 
-Ray runs again whatever a dead worker had in hand. Only this process writes.
+Ray runs again, a few times, whatever a dead worker had in hand. Only this process writes.
 """
 
 from __future__ import annotations
@@ -20,13 +20,15 @@ from tensorlift._graph.types import Shape
 from tensorlift._predict import inputs
 from tensorlift._predict.inputs import Group
 from tensorlift._predict.parts import Part
-from tensorlift._predict.worker import Job, Worker
+from tensorlift._predict.worker import Job, Worker, WorkersDiedError
 from tensorlift._serve.settings import AUTO, JAX
 from tensorlift.storage._paths import canonical
 
 _THREADS = 4
 # With the actors' share, Ray would fuse the two steps, and one file would keep one actor busy.
 _READER_CPUS = 0.5
+# Of a chunk, and of a worker. Ray Data's own default is to try without limit.
+_RETRIES, _RESTARTS = 3, 10
 _Batch = Mapping[str, Any]
 
 
@@ -59,7 +61,11 @@ def answer_on_ray(
 
         groups = [{"work": pickle.dumps(item)} for item in todo.items()]
         chunks = data.from_items(groups, override_num_blocks=min(len(groups), 1024)).map_batches(
-            _read, batch_size=1, fn_args=(done, declared, here), num_cpus=_READER_CPUS
+            _read,
+            batch_size=1,
+            fn_args=(done, declared, here),
+            num_cpus=_READER_CPUS,
+            max_retries=_RETRIES,
         )
         answers = chunks.map_batches(
             _Actor,
@@ -68,11 +74,15 @@ def answer_on_ray(
             compute=data.ActorPoolStrategy(size=workers),
             num_cpus=threads,
             num_gpus=int(workers <= gpus),
+            max_restarts=_RESTARTS,
+            max_task_retries=_RETRIES,
         )
         say(f"Loading the model on {workers} workers")
         try:
             for batch in answers.iter_batches(batch_size=None, prefetch_batches=0):
                 yield from map(pickle.loads, batch["work"])
+        except (ray.exceptions.RayActorError, ray.exceptions.WorkerCrashedError) as error:
+            raise WorkersDiedError from error
         except ray.exceptions.RayError as error:
             raise InputError(
                 f"The job failed on Ray: {str(error).strip().splitlines()[-1][:300]} "

@@ -41,6 +41,10 @@ class Job:
     samples: Sequence[Sample]
 
 
+class WorkersDiedError(Exception):
+    """The processes that were handed some chunk died, one after the other."""
+
+
 class Worker:
     """Each record is a call of its own. So only the model's own batching ever joins two."""
 
