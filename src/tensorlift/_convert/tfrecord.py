@@ -27,7 +27,8 @@ def read_records(file: IO[bytes]) -> Iterator[bytes]:
         (length,) = struct.unpack("<Q", header[:8])
         if length > MAX_BYTES:
             raise ValueError(
-                f"a record has {size_text(length)}, and the limit is {size_text(MAX_BYTES)}"
+                f"a record has {size_text(length)}, and the limit is {size_text(MAX_BYTES)}. "
+                "Write smaller ones"
             )
         data = file.read(length)
         if file.read(4) != _checksum(data):

@@ -1,7 +1,7 @@
 """Find what loading and calling a model would do outside itself.
 
 This reads the protos, since they are what TensorFlow runs. A decoded graph leaves out the nodes
-that reach no output, and all of the restore op that fills no variable.
+that reach no output, and every part of the restore op that fills no variable.
 """
 
 from __future__ import annotations

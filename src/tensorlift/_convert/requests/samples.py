@@ -180,12 +180,9 @@ def _text(path: str, file: IO[bytes]) -> Iterator[Item]:
                     for ok, (_, line) in zip(parsed, first, strict=True)
                 )
                 if is_json and not any(parsed):
-                    kind = (
-                        "is not valid JSON"
-                        if isinstance(error, json.JSONDecodeError)
-                        else "cannot be read"
-                    )
-                    yield Broken(path, f"{path} {kind}: {error}. Mend it.")
+                    if not isinstance(error, json.JSONDecodeError):
+                        raise
+                    yield Broken(path, f"{path} is not valid JSON: {error}. Mend it.")
                     return
                 is_json = is_json or any(objects)
             first, lines = [], text.lines(file)
@@ -233,7 +230,7 @@ _JSON = json.JSONDecoder(object_hook=_bytes)
 
 def _parse(document: str) -> Any:
     """Python's own bound on nesting differs between versions, and what follows recurses too."""
-    too_deep = ValueError(f"its lists and objects nest over {MAX_NESTING} deep")
+    too_deep = ValueError(f"its lists and objects nest over {MAX_NESTING} deep. Mend it")
     try:
         whole = _JSON.decode(document)
     except RecursionError:
