@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-COMMANDS = ("plan", "convert", "verify", "predict", "bench", "checkpoint")
+COMMANDS = ("plan", "convert", "verify", "predict", "bench", "checkpoint", "tpu")
 
 
 def build(names: Iterable[str] = COMMANDS) -> typer.Typer:

@@ -12,7 +12,7 @@ from pathlib import Path
 from tensorlift._convert.options import Options
 from tensorlift._convert.reference import Reference
 from tensorlift._convert.requests.cases import Cases, choose_cases
-from tensorlift._convert.requests.samples import MAX_SAMPLES, Sample, read_samples
+from tensorlift._convert.requests.samples import Sample, read_samples
 from tensorlift._convert.requests.shaping import check_names
 from tensorlift._errors import VerificationError
 from tensorlift._graph import effects
@@ -68,7 +68,7 @@ def read_all_samples(options: Options) -> tuple[list[Sample], list[str]]:
     samples, more = read_samples(options.samples) if options.samples else ([], False)
     if options.image_input and options.image_input.kind == EXAMPLE:
         samples = [_as_example(sample) if sample.is_image else sample for sample in samples]
-    return samples, [f"Only the first {MAX_SAMPLES} samples were used."] if more else []
+    return samples, [f"Only the first {len(samples)} samples were used."] if more else []
 
 
 @contextlib.contextmanager
