@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING
 from tensorlift import _lazy
 
 if TYPE_CHECKING:
-    from tensorlift import checkpoint, ops, storage, tpu
+    from tensorlift import checkpoint, ops, runtime, storage, tpu
     from tensorlift._api import convert, load, plan, verify
     from tensorlift._errors import (
         InputError,
         OverloadedError,
+        PeerError,
         PlacementError,
         TensorliftError,
         VerificationError,
@@ -19,15 +20,18 @@ if TYPE_CHECKING:
     from tensorlift._records.report import Report, Verification
     from tensorlift._serve.model import LoadedModel
     from tensorlift._stage import stage
+    from tensorlift.runtime import Runtime, setup
 
 __all__ = [
     "InputError",
     "LoadedModel",
     "OverloadedError",
+    "PeerError",
     "Placement",
     "PlacementError",
     "Plan",
     "Report",
+    "Runtime",
     "TensorliftError",
     "Verification",
     "VerificationError",
@@ -36,6 +40,8 @@ __all__ = [
     "load",
     "ops",
     "plan",
+    "runtime",
+    "setup",
     "stage",
     "storage",
     "tpu",
@@ -43,14 +49,16 @@ __all__ = [
 ]
 
 _HOMES = {
-    "": "checkpoint ops storage tpu",
+    "": "checkpoint ops runtime storage tpu",
     "_api": "convert load plan verify",
-    "_errors": "InputError OverloadedError PlacementError TensorliftError VerificationError",
+    "_errors": "InputError OverloadedError PeerError PlacementError TensorliftError "
+    "VerificationError",
     "_records.placement": "Placement",
     "_records.plan": "Plan",
     "_records.report": "Report Verification",
     "_serve.model": "LoadedModel",
     "_stage": "stage",
+    "runtime": "Runtime setup",
 }
 
 if not TYPE_CHECKING:

@@ -23,7 +23,6 @@ OFFLINE = {
     "TPU_ACCELERATOR_TYPE": "v5litepod-4",
     "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",
     "TPU_LOG_DIR": "disabled",
-    "NO_GCE_CHECK": "true",
 }
 _ALSO_ON_A_TPU = ("ENABLE_RUNTIME_UPTIME_TELEMETRY",)
 _GOOGLE, _TPU_DEVICES = 0x1AE0, {0x27, 0x5E, 0x62, 0x63, 0x6F, 0x76}  # PCI ids.
@@ -85,15 +84,20 @@ def cache_folder(name: str) -> Path:
     )
 
 
-def import_tensorflow() -> None:
-    """Import TensorFlow with no network probe and no start-up noise, unless it is loaded."""
+def import_tensorflow(*, for_training: bool = False) -> None:
+    """Import TensorFlow with no network probe and no start-up noise, unless it is loaded.
+
+    A training script keeps TensorFlow's errors, and its way to the credentials for `gs://` paths.
+    """
     if "tensorflow" in sys.modules:
         return
     if not is_installed("tensorflow"):
         raise InputError("This needs TensorFlow. Install it: pip install 'tensorlift[cpu]'")
     keep_offline()
+    if not for_training:  # A path inside a model is not the user asking for the cloud.
+        os.environ.setdefault("NO_GCE_CHECK", "true")
     # Verification sends requests that are meant to fail, and TensorFlow logs each failure.
-    quiet = os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") != "0"
+    quiet = os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2" if for_training else "3") != "0"
     with held_stderr() if quiet else contextlib.nullcontext():
         importlib.import_module("tensorflow")
 

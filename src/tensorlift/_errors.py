@@ -13,6 +13,10 @@ class OverloadedError(TensorliftError):
     """A loaded model has too many calls in hand. The call was not run, and may be tried again."""
 
 
+class PeerError(TensorliftError):
+    """Another task of the cluster did not start, stuck or does not match. Commands exit with 1."""
+
+
 class PlacementError(TensorliftError):
     """Next to nothing would run on the device, or a stage does not fit. Commands exit with 1."""
 

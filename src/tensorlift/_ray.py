@@ -22,7 +22,9 @@ _HERE = {
 
 
 @contextlib.contextmanager
-def connected(address: str, spare_cpus: int = 0) -> Iterator[Any]:
+def connected(
+    address: str, spare_cpus: int = 0, runtime_env: Mapping[str, Any] | None = None
+) -> Iterator[Any]:
     """Yield the `ray` module. `local` starts a cluster on loopback, and ends it afterwards.
 
     Workers of a local cluster start with a scratch HOME, and should set the real one again.
@@ -47,7 +49,7 @@ def connected(address: str, spare_cpus: int = 0) -> Iterator[Any]:
         stack.callback(ray.shutdown)
         try:
             with _environment(home), held_stderr():
-                ray.init(address, **settings)
+                ray.init(address, runtime_env=runtime_env, **settings)
         except (ConnectionError, ValueError) as error:
             raise InputError(
                 f"Cannot reach Ray at {address}: {str(error).splitlines()[0]} "

@@ -11,7 +11,17 @@ from typing import Annotated
 
 import typer
 
-COMMANDS = ("plan", "convert", "verify", "predict", "bench", "checkpoint", "tpu")
+COMMANDS = (
+    "plan",
+    "convert",
+    "verify",
+    "predict",
+    "bench",
+    "checkpoint",
+    "tpu",
+    "launch",
+    "doctor",
+)
 
 
 def build(names: Iterable[str] = COMMANDS) -> typer.Typer:

@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
@@ -15,7 +16,7 @@ import typer
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from tensorlift._errors import InputError, PlacementError, VerificationError
+from tensorlift._errors import InputError, PeerError, PlacementError, VerificationError
 from tensorlift._records.base import Record
 from tensorlift._report.text import plain
 
@@ -29,6 +30,7 @@ def run(
     *,
     as_json: bool,
     debug: bool,
+    spinner: bool = True,
 ) -> _Result:
     """Run `job`, which is handed a function to report its progress to, and print its result."""
     if debug:
@@ -36,12 +38,13 @@ def run(
         os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "info")
     errors = Console(stderr=True)
     try:
-        with _stdout_to_stderr(), _clean_up_on_sigterm(), _progress(errors) as progress:
+        with _stdout_to_stderr(), _clean_up_on_signals(), _progress(errors, spinner) as progress:
             result = job(progress)
     except Exception as error:
         message, code = _explain(error)
         if debug:
-            errors.print_exception()
+            for line in "".join(traceback.format_exception(error)).splitlines():
+                errors.print(plain(line), soft_wrap=True)
         errors.print(plain(f"Error: {message}", "red"), soft_wrap=True)
         if as_json:
             print(json.dumps({"error": message, "exit_code": code}))
@@ -56,10 +59,12 @@ def run(
 
 
 def _explain(error: Exception) -> tuple[str, int]:
-    if isinstance(error, VerificationError | PlacementError):
+    if isinstance(error, VerificationError | PlacementError | PeerError):
         return str(error), CHECK_FAILED
     if isinstance(error, InputError):
         return str(error), BAD_INPUT
+    if isinstance(error, MemoryError):
+        return "Out of memory. Try smaller batches, fewer samples or a larger machine.", BAD_INPUT
     if isinstance(error, OSError):
         where = f": {error.filename}" if error.filename else ""
         remedy = "Check the path, its permissions and the free space there and in TMPDIR."
@@ -68,12 +73,12 @@ def _explain(error: Exception) -> tuple[str, int]:
 
 
 @contextlib.contextmanager
-def _progress(console: Console) -> Iterator[Callable[[str], None]]:
+def _progress(console: Console, spinner: bool) -> Iterator[Callable[[str], None]]:
     """A line for each step, and on a terminal a spinner on the one in hand."""
-    if not console.is_terminal:
+    if not (spinner and console.is_terminal):
         yield lambda step: console.print(plain(step), soft_wrap=True)
         return
-    with console.status("Starting TensorFlow") as status:
+    with console.status("Starting") as status:
         yield lambda step: status.update(plain(step))
 
 
@@ -92,12 +97,14 @@ def _stdout_to_stderr() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _clean_up_on_sigterm() -> Iterator[None]:
+def _clean_up_on_signals() -> Iterator[None]:
+    """Unwind as after Ctrl-C. A signal that is ignored, as under nohup, stays ignored."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
+    with contextlib.ExitStack() as stack:
+        for number in {signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)}:
+            if signal.getsignal(number) is not signal.SIG_IGN:
+                previous = signal.signal(number, lambda number, _: sys.exit(128 + number))
+                stack.callback(signal.signal, number, previous)
         yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)

@@ -1,0 +1,130 @@
+"""`launch`, on scripts that need no TensorFlow."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+
+import pytest
+
+LAUNCH = [sys.executable, "-m", "tensorlift", "launch"]
+PREAMBLE = """
+import json, os, pathlib, signal, subprocess, sys, time
+config = json.loads(os.environ["TF_CONFIG"])
+rank, here = config["task"]["index"], pathlib.Path(__file__).parent
+"""
+STUBBORN = """
+signal.signal(signal.SIGTERM, lambda *_: print("asked to stop"))
+child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+print("ready", os.getpid(), child.pid)
+(here / f"ready-{rank}").touch()
+"""
+
+
+@pytest.fixture
+def script(tmp_path):
+    def write(*parts):
+        path = tmp_path / "my script é.py"
+        path.write_text(PREAMBLE + "".join(map(textwrap.dedent, parts)))
+        return str(path)
+
+    return write
+
+
+def launch(*arguments):
+    return subprocess.run([*LAUNCH, *arguments], capture_output=True, text=True, timeout=120)
+
+
+def assert_gone(pids):
+    def state(pid):
+        return subprocess.run(["ps", "-o", "stat=", "-p", pid], capture_output=True).stdout.strip()
+
+    assert pids
+    deadline = time.monotonic() + 30
+    while (alive := [p for p in pids if state(p)[:1] not in b"Z"]) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert not alive
+
+
+def test_each_worker_gets_the_cluster_its_arguments_and_a_log(script, tmp_path):
+    path = script("print(json.dumps([config['cluster'], sys.argv[1:]])); sys.stderr.write('a\\rb')")
+    theirs = ["--workers", "9", "--ray", "--json", "--", "a b"]
+    result = launch("--workers", "3", "--log-dir", str(tmp_path / "logs"), path, *theirs)
+    assert result.returncode == 0
+    lines = dict(re.findall(r"^\[(\d)\] (.*)", result.stdout, re.MULTILINE))
+    assert sorted(lines) == ["0", "1", "2"]
+    ((cluster, arguments),) = map(json.loads, set(lines.values()))
+    assert arguments == theirs
+    assert len({*cluster["worker"]}) == 3
+    assert all(address.startswith("127.0.0.1:") for address in cluster["worker"])
+    assert "[2] b\n" in result.stderr
+    assert sorted((tmp_path / "logs/worker-2.log").read_text().splitlines()) == [lines["2"], "b"]
+
+
+def test_when_one_fails_all_stop_and_its_error_is_shown(script):
+    ending = """
+    while rank == 0 or not (here / "ready-0").exists():
+        time.sleep(0.05)
+    raise ValueError("no [red]data")
+    """
+    result = launch("--workers", "2", "--grace-seconds", "1", script(STUBBORN, ending))
+    assert result.returncode == 1
+    assert "[0] asked to stop" in result.stdout
+    summary = result.stdout.partition("Worker 1 exited with 1, so all were stopped.")[2]
+    assert summary.endswith("ValueError: no [red]data\n")
+    assert_gone(" ".join(re.findall(r"ready (.*)", result.stdout)).split())
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_ending_the_launcher_leaves_no_worker(script, number):
+    command = [
+        *LAUNCH,
+        "--workers",
+        "2",
+        "--grace-seconds",
+        "0.2",
+        script(STUBBORN, "time.sleep(600)"),
+    ]
+    restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, text=True, preexec_fn=restore
+    ) as process:
+        workers, children = zip(*(process.stdout.readline().split()[2:] for _ in "01"), strict=True)
+        process.send_signal(number)
+        process.communicate(timeout=60)
+    assert process.returncode == (-number if number == signal.SIGKILL else 128 + number)
+    if number == signal.SIGKILL:  # Linux ends the workers, and nobody is left to end theirs.
+        for pid in children:
+            os.kill(int(pid), signal.SIGKILL)
+    assert_gone(workers + children)
+
+
+@pytest.mark.parametrize(("allowed", "passed"), [(1, False), (2, True)])
+def test_restarts_are_counted(script, allowed, passed):
+    path = script("""
+    if rank == 1:
+        with open(here / "tries", "a") as tries:
+            tries.write("x")
+        print("trying")
+        if (here / "tries").read_text() != "xxx":
+            os.kill(os.getpid(), signal.SIGKILL)
+    """)
+    result = launch("--workers", "2", "--max-restarts", str(allowed), "--json", path)
+    assert json.loads(result.stdout) == {
+        "passed": passed,
+        "workers": 2,
+        "restarts": allowed,
+        "failures": [{"rank": 1, "exit_code": -9, "output": []}] * 2,
+    }
+    assert result.returncode == (0 if passed else 1)
+    assert "Worker 1 was killed by SIGKILL. Restart 1 of" in result.stderr
+
+
+def test_a_missing_script_is_bad_input():
+    result = launch("--workers", "2", "python", "train.py")
+    assert result.returncode == 2
+    assert "There is no script 'python'" in result.stderr
