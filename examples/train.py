@@ -63,8 +63,8 @@ def train(runtime, folder, epochs):
         verbose=2 if runtime.is_chief else 0,
     )
     scores = model.evaluate(validation, verbose=0, return_dict=True)
-    model.save(folder / "last.keras")  # By every worker, since saving sums the metrics over them.
     if runtime.is_chief:
+        model.save(folder / "last.keras")
         print(f"Accuracy {scores['accuracy']:.4f}, loss {scores['loss']:.4f}")
 
 

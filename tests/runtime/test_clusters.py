@@ -115,7 +115,8 @@ def test_keras_takes_arrays_and_uneven_batches_and_the_chief_may_save_alone(tmp_
     y = x.sum(1)
 
     def build():
-        layers = [keras.Input([3]), keras.layers.Dense(4), keras.layers.BatchNormalization()]
+        normalise = keras.layers.BatchNormalization(synchronized=True)
+        layers = [keras.Input([3]), keras.layers.Dense(4), normalise]
         model = keras.Sequential([*layers, keras.layers.Dense(1)])
         model.compile("adam", "mse", metrics=["mae"])
         return model

@@ -71,7 +71,7 @@ def test_when_one_fails_all_stop_and_its_error_is_shown(script):
         time.sleep(0.05)
     raise ValueError("no [red]data")
     """
-    result = launch("--workers", "2", "--grace-seconds", "1", script(STUBBORN, ending))
+    result = launch("--workers", "2", "--grace", "1", script(STUBBORN, ending))
     assert result.returncode == 1
     assert "[0] asked to stop" in result.stdout
     summary = result.stdout.partition("Worker 1 exited with 1, so all were stopped.")[2]
@@ -85,7 +85,7 @@ def test_ending_the_launcher_leaves_no_worker(script, number):
         *LAUNCH,
         "--workers",
         "2",
-        "--grace-seconds",
+        "--grace",
         "0.2",
         script(STUBBORN, "time.sleep(600)"),
     ]

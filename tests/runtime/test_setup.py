@@ -96,7 +96,7 @@ def test_every_option_takes_effect_and_the_same_call_is_harmless():
     assert keras.layers.Dense(1).compute_dtype == "bfloat16"
     assert tf.ones([2, 3]).T.shape == (3, 2)
     assert tf.function(tf.executing_eagerly)()
-    assert list(tf.data.Dataset.range(2).map(lambda x: x.numpy() + 1)) == [1, 2]
+    assert all(tf.data.Dataset.range(2).map(lambda _: tf.executing_eagerly()))
     assert tensorlift.setup(**given) is runtime
     assert draws() == first
     tensorlift.setup(**given | {"seed": 4})
@@ -194,7 +194,7 @@ def test_python_absl_and_cpp_log_in_one_format():
         os._exit(3)
     """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    form = r"\d{4}-\d\d-\d\d [\d:,]+ (\w+) (\w+) \S+:\d+\] (.*)"
+    form = r"\d{4}-\d\d-\d\d [\d:,]+ (\w+) (\w+) .+?:\d+\] (.*)"
     lines = [re.fullmatch(form, line) for line in result.stderr.splitlines() if line]
     assert all(lines), result.stderr
     assert [line.groups() for line in lines] == [
@@ -238,7 +238,7 @@ def test_doctor_knows_bad_mixes(monkeypatch):
     monkeypatch.setattr(_machine, "version_of", {"libtpu": "0.1", "numpy": "2", "cuda": "1"}.get)
     monkeypatch.setattr(_machine, "nvidia_gpus", lambda: 2)
     found = _problems.of_packages({"tensorflow-cpu": "2.15.0", "tensorflow-tpu": "2.20.0"})
-    assert [problem.cause for problem in found] == [
+    assert [problem.reason for problem in found] == [
         "tensorflow-cpu and tensorflow-tpu are installed over each other.",
         "tensorflow-cpu is 2.15.0, and tensorlift works with 2.20 to 2.22.",
         "tensorflow-tpu needs libtpu~=0.0.14, and has 0.1.",

@@ -27,9 +27,9 @@ class PARSER(flags.WithRay):
                 "".join(args[end + 1 :][:1])
             )
             end += 2 if args[end] in valued and not bare else 1
-        script, *theirs = args[end + (args[end : end + 1] == ["--"]) :] or [None]
-        rest = super().parse_args(ctx, args[:end] + ([] if script is None else ["--", script]))
-        ctx.params["arguments"] = theirs
+        theirs = args[end + (args[end : end + 1] == ["--"]) :]
+        rest = super().parse_args(ctx, [*args[:end], *(["--", theirs[0]] if theirs else [])])
+        ctx.params["arguments"] = theirs[1:]
         return rest
 
 
@@ -42,7 +42,7 @@ def launch(
     log_dir: Annotated[
         str | None, Option(metavar="DIR", help="Also add each rank's output to a file there.")
     ] = None,
-    grace_seconds: Annotated[float, Option(min=0, help="From SIGTERM to SIGKILL.")] = 10,
+    grace: Annotated[float, Option(min=0, help="Seconds from SIGTERM to SIGKILL.")] = 10,
     as_json: flags.Json = False,
     debug: flags.Debug = False,
 ) -> None:
@@ -58,7 +58,7 @@ def launch(
                 max_restarts=max_restarts,
                 ray=ray,
                 log_dir=log_dir,
-                grace_seconds=grace_seconds,
+                grace=grace,
                 stdout=stdout,
                 progress=progress,
             ),

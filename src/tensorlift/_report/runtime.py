@@ -33,7 +33,7 @@ def show_diagnosis(found: Diagnosis) -> Iterator[RenderableType]:
         yield plain(f"\nTest on {trial.replicas} replica{'s' * (trial.replicas > 1)}", "bold")
         yield from (plain(f"  {line}", "" if trial.passed else "red") for line in trial.checks)
     for problem in found.problems:
-        yield plain(f"\nProblem: {problem.cause}", "red")
+        yield plain(f"\nProblem: {problem.reason}", "red")
         yield plain(f"  {problem.remedy}")
     if found.passed:
         yield plain("\nNo problem was found.", "green")

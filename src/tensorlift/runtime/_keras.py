@@ -45,7 +45,7 @@ def mend(strategy: Any, rank: int, barrier: Callable[[], None]) -> None:
         trainer._maybe_symbolic_build = _building_locally(trainer._maybe_symbolic_build)
     for name in ("save", "save_weights"):
         setattr(keras.Model, name, _saving_whole(getattr(keras.Model, name), rank))
-    files = importlib.import_module("keras.src.utils.file_utils")
+    files: Any = importlib.import_module("keras.src.utils.file_utils")
     files.makedirs = _tolerating(FileExistsError, files.makedirs)
     backup = keras.callbacks.BackupAndRestore
     backup.on_train_end = _deleting_in_turn(backup.on_train_end, rank, barrier)

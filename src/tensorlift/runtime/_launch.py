@@ -37,7 +37,7 @@ def launch(
     max_restarts: int,
     ray: str | None,
     log_dir: str | None,
-    grace_seconds: float,
+    grace: float,
     stdout: BinaryIO,
     progress: Callable[[str], None],
 ) -> Launch:
@@ -55,11 +55,11 @@ def launch(
             require("ray", "ray", "--ray")
             from tensorlift.runtime._launch_on_ray import on_ray
 
-            job = on_ray(ray, script, arguments, workers, sink, grace_seconds, progress)
+            job = on_ray(ray, script, arguments, workers, sink, grace, progress)
             attempt = stack.enter_context(job)
         else:
             attempt = functools.partial(
-                _run_here, script, arguments, workers, sink, grace_seconds, progress
+                _run_here, script, arguments, workers, sink, grace, progress
             )
         while failure := attempt():
             failures.append(failure)

@@ -51,8 +51,8 @@ def _filter_cpp(level: int) -> None:
         command = [sys.executable, "-I", "-S", _log_filter.__file__]
         _filter = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=original)
         assert _filter.stdin
+        encoding = sys.stderr.encoding
         if sys.stderr is sys.__stderr__:  # Python's own output keeps the terminal.
-            encoding = sys.stderr.encoding
             sys.stderr = os.fdopen(os.dup(original), "w", 1, encoding, "backslashreplace")
         os.dup2(_filter.stdin.fileno(), 2)
         _filter.stdin.close()

@@ -21,7 +21,7 @@ _SUPPORTED = SpecifierSet(">=2.20,<2.23", prereleases=True)
 
 @dataclass(frozen=True)
 class Problem(Record):
-    cause: str
+    reason: str
     remedy: str
 
 

@@ -76,8 +76,8 @@ class Runtime:
 
     def close(self) -> None:
         """Shut a TPU down, which wipes its variables. Other hardware has nothing to end."""
-        if self.hardware == TPU and _current[:1] == [self]:
-            _current.clear()
+        if self.hardware == TPU and self in _open:
+            _open.clear()
             tpu.shutdown()
 
     def __enter__(self) -> Self:
@@ -101,13 +101,14 @@ class Runtime:
         return "\n".join(lines)
 
 
-_current: list[Runtime] = []  # The latest, unless it was closed.
+_open: list[Runtime] = []  # Those made since a TPU was last shut down.
 
 
 def current() -> Runtime | None:
-    return _current[0] if _current else None
+    return _open[-1] if _open else None
 
 
 def make_current(runtime: Runtime) -> Runtime:
-    _current[:] = [runtime]
+    if runtime is not current():
+        _open.append(runtime)
     return runtime
