@@ -118,8 +118,8 @@ def diff(
 
 @app.command()
 def rename(
-    source: Source,
-    destination: Annotated[str | None, Argument(metavar="DST", help=_DESTINATION.help)] = None,
+    src: Source,
+    dst: Annotated[str | None, Argument(metavar="DST", help=_DESTINATION.help)] = None,
     scope: Annotated[
         list[str] | None,
         Option(metavar="OLD=NEW", help="Repeatable. OLD= removes a scope, and =NEW prepends one."),
@@ -140,8 +140,8 @@ def rename(
     """Rename scopes, with their slots, slices and object graph."""
     _run(
         lambda: checkpoint.rename(
-            source,
-            destination,
+            src,
+            dst,
             scopes=_rules("--scope", scope),
             regexes=_rules("--regex", regex),
             drop=drop,
@@ -159,29 +159,27 @@ def rename(
 
 @app.command()
 def backup(
-    source: Source,
-    destination: Folder,
+    src: Source,
+    dst: Folder,
     keep: Annotated[bool, Option("--keep", help="Keep the old backup for good.")] = False,
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
     """Copy one checkpoint, check the copy, then remove the old backup."""
-    _run(
-        lambda: checkpoint.backup(source, destination, keep=keep), views.show_copied, as_json, debug
-    )
+    _run(lambda: checkpoint.backup(src, dst, keep=keep), views.show_copied, as_json, debug)
 
 
 @app.command()
 def promote(
-    source: Source,
-    destination: Folder,
+    src: Source,
+    dst: Folder,
     remove_source: Annotated[bool, Option("--remove-source", help="Then remove SRC.")] = False,
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
     """Make a checkpoint a folder's only one. Its other files stay."""
     _run(
-        lambda: checkpoint.promote(source, destination, remove_source=remove_source),
+        lambda: checkpoint.promote(src, dst, remove_source=remove_source),
         views.show_copied,
         as_json,
         debug,
@@ -200,8 +198,8 @@ def repair(
 
 @app.command()
 def strip(
-    source: Source,
-    destination: Destination,
+    src: Source,
+    dst: Destination,
     drop: Drop = None,
     keep_optimizer: Annotated[bool, Option("--keep-optimizer", help="Only do --drop.")] = False,
     dry_run: DryRun = False,
@@ -212,8 +210,8 @@ def strip(
     """Write a checkpoint without the bytes of its optimizer state."""
     _run(
         lambda: checkpoint.strip(
-            source,
-            destination,
+            src,
+            dst,
             drop=drop,
             keep_optimizer=keep_optimizer,
             dry_run=dry_run,
@@ -227,8 +225,8 @@ def strip(
 
 @app.command()
 def average(
-    sources: Annotated[list[str], Argument(metavar="SRC...", help="Checkpoints, the newest last.")],
-    destination: Destination,
+    src: Annotated[list[str], Argument(metavar="SRC...", help="Checkpoints, the newest last.")],
+    dst: Destination,
     last: Annotated[int | None, Option(metavar="N", help="The latest N of one folder.")] = None,
     overwrite: Overwrite = False,
     as_json: Json = False,
@@ -236,7 +234,7 @@ def average(
 ) -> None:
     """Average the floats of several checkpoints."""
     _run(
-        lambda: checkpoint.average(sources, destination, last=last, overwrite=overwrite),
+        lambda: checkpoint.average(src, dst, last=last, overwrite=overwrite),
         views.show_written,
         as_json,
         debug,
@@ -245,8 +243,8 @@ def average(
 
 @app.command()
 def export(
-    source: Readable,
-    destination: Annotated[str, Argument(metavar="FILE", help="A .safetensors or .npz file.")],
+    src: Readable,
+    dst: Annotated[str, Argument(metavar="FILE", help="A .safetensors or .npz file.")],
     scopes: Scopes = None,
     exclude: Exclude = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace FILE.")] = False,
@@ -255,9 +253,7 @@ def export(
 ) -> None:
     """Export to safetensors or npz."""
     _run(
-        lambda: checkpoint.export(
-            source, destination, scopes=scopes, exclude=exclude, overwrite=overwrite
-        ),
+        lambda: checkpoint.export(src, dst, scopes=scopes, exclude=exclude, overwrite=overwrite),
         views.show_written,
         as_json,
         debug,

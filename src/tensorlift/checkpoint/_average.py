@@ -19,8 +19,8 @@ from tensorlift.storage._paths import PathLike, split
 
 
 def average(
-    sources: PathLike | Iterable[PathLike],
-    destination: PathLike,
+    src: PathLike | Iterable[PathLike],
+    dst: PathLike,
     *,
     last: int | None = None,
     overwrite: bool = False,
@@ -31,7 +31,7 @@ def average(
 
         checkpoint.average("runs/7", "averaged", last=5)
     """
-    paths = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
+    paths = [src] if isinstance(src, str | os.PathLike) else list(src)
     stored = [open_v2(path) for path in paths]
     notes = list(dict.fromkeys(note for one in stored for note in one.notes))
     if last is not None:
@@ -42,7 +42,7 @@ def average(
     for other in stored:
         _check_alike(other, newest)
         other.check_all_present()
-    prefix = _output.choose_prefix(destination, stored, overwrite=overwrite)
+    prefix = _output.choose_prefix(dst, stored, overwrite=overwrite)
     with _output.drafting(prefix, 1, notes, overwrite=overwrite) as draft:
         with storage.open_file(draft.new_shard(0), write=True) as file:
             writer = Writer(file)

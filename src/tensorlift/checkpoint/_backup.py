@@ -17,7 +17,7 @@ from tensorlift.storage._paths import PathLike, normalize, split
 _BACKUPS, _KEPT = ".tensorlift-backup.json", "kept"
 
 
-def backup(source: PathLike, destination: PathLike, *, keep: bool = False) -> Copied:
+def backup(src: PathLike, dst: PathLike, *, keep: bool = False) -> Copied:
     """Copy one checkpoint into a folder, read the copy back, and only then remove the old backup.
 
     With `keep` the old backup stays for good. A checkpoint that `backup` did not put there is
@@ -25,7 +25,7 @@ def backup(source: PathLike, destination: PathLike, *, keep: bool = False) -> Co
 
         checkpoint.backup("runs/7", "gs://bucket/backups/7")
     """
-    stored, folder = open_v2(source), normalize(destination)
+    stored, folder = open_v2(src), normalize(dst)
     name = split(stored.prefix)[1]
     if folder_for(stored, folder) is None:
         raise InputError(

@@ -38,8 +38,8 @@ _MAX_PADDED = 64 << 10  # npz pads each string to the longest.
 
 
 def export(
-    source: PathLike,
-    destination: PathLike,
+    src: PathLike,
+    dst: PathLike,
     *,
     scopes: Names | None = None,
     exclude: Names | None = None,
@@ -52,13 +52,13 @@ def export(
 
         checkpoint.export("runs/7", "weights.safetensors", exclude="optimizer")
     """
-    path = normalize(destination)
+    path = normalize(dst)
     is_npz = path.lower().endswith(".npz")
     if not is_npz and not path.lower().endswith(".safetensors"):
         raise InputError(f"{path} ends in neither .safetensors nor .npz. Name the file so.")
     if not overwrite and storage.exists(path):
         raise InputError(f"{path} exists. Pass --overwrite to replace it.")
-    with open(source) as stored:
+    with open(src) as stored:
         if canonical(path) in (canonical(stored.prefix), canonical(f"{stored.prefix}.index")):
             raise InputError(f"{path} is the source. Choose another file.")
         names = select((name for name in stored if name != OBJECT_GRAPH), scopes, exclude)

@@ -19,7 +19,7 @@ from tensorlift.storage._local import partial_name
 from tensorlift.storage._paths import PathLike, is_within, local_path, normalize, split
 
 
-def promote(source: PathLike, destination: PathLike, *, remove_source: bool = False) -> Copied:
+def promote(src: PathLike, dst: PathLike, *, remove_source: bool = False) -> Copied:
     """Make a checkpoint the only one in a folder, whose other files stay.
 
     The others are removed once its copy has been read back. So is the source, with
@@ -27,7 +27,7 @@ def promote(source: PathLike, destination: PathLike, *, remove_source: bool = Fa
 
         checkpoint.promote("runs/7/ckpt-31", "runs/7/best")
     """
-    stored, folder = open_v2(source), normalize(destination)
+    stored, folder = open_v2(src), normalize(dst)
     origin, name = split(stored.prefix)
     elsewhere = folder_for(stored, folder)
     if elsewhere and remove_source:

@@ -21,8 +21,8 @@ _BACKUPS, _LEDGER = "before-rename", "rename.json"
 
 
 def rename(
-    source: PathLike,
-    destination: PathLike | None = None,
+    src: PathLike,
+    dst: PathLike | None = None,
     *,
     scopes: Pairs | None = None,
     regexes: Pairs | None = None,
@@ -45,12 +45,12 @@ def rename(
     rules, dropped = Rules(scopes, regexes), as_scopes(drop)
     if not rules and not dropped:
         raise InputError("There is nothing to do. Give --scope OLD=NEW, --regex or --drop.")
-    if destination is None and not (in_place or dry_run):
+    if dst is None and not (in_place or dry_run):
         raise InputError("Name a folder for the result, or pass --in-place.")
-    stored = open_v2(source)
+    stored = open_v2(src)
     if in_place:
         folder = split(stored.prefix)[0]
-        if destination is not None and not _is_source(destination, stored):
+        if dst is not None and not _is_source(dst, stored):
             raise InputError("--in-place changes the source itself. Leave out the destination.")
         _commit.check_no_saved_model(folder)
         if dry_run:
@@ -60,9 +60,9 @@ def rename(
             current.notes = stored.notes
             return _in_place(current, rules, dropped, keep_old, dry_run)
     plan = _plan(stored, rules, dropped, keep_old)
-    if destination is None:
+    if dst is None:
         return plan.result
-    prefix = _output.choose_prefix(destination, [stored], overwrite=overwrite)
+    prefix = _output.choose_prefix(dst, [stored], overwrite=overwrite)
     notes = list(plan.result.notes)
     if not dry_run:
         with _output.drafting(prefix, plan.index.shards, notes, overwrite=overwrite) as draft:

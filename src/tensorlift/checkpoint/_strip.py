@@ -14,8 +14,8 @@ from tensorlift.storage._paths import PathLike
 
 
 def strip(
-    source: PathLike,
-    destination: PathLike,
+    src: PathLike,
+    dst: PathLike,
     *,
     drop: Names | None = None,
     keep_optimizer: bool = False,
@@ -28,9 +28,9 @@ def strip(
 
         checkpoint.strip("runs/7", "release")
     """
-    stored = open_v2(source)
+    stored = open_v2(src)
     change = rewrite(stored, Rules(None), drop=as_scopes(drop), strip=not keep_optimizer)
-    prefix = _output.choose_prefix(destination, [stored], overwrite=overwrite)
+    prefix = _output.choose_prefix(dst, [stored], overwrite=overwrite)
     dropped, notes = change.dropped(stored), [*stored.notes, *change.notes]
     if not dropped and not keep_optimizer:
         notes.append("No optimizer state was found. Name any that is there with --drop.")

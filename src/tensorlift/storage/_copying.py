@@ -18,29 +18,29 @@ _Pair = tuple[PathLike, PathLike]
 
 
 def copy(
-    source: PathLike,
-    destination: PathLike,
+    src: PathLike,
+    dst: PathLike,
     *,
     overwrite: bool = False,
     parallelism: int = PARALLELISM,
 ) -> None:
-    """Copy a file or a tree, so that `destination` is the copy. Each file appears whole.
+    """Copy a file or a tree, so that `dst` is the copy. Each file appears whole.
 
     A tree is merged into what is there. If a file is in the way and `overwrite` is not set,
     nothing is copied.
 
         storage.copy("runs/7", "gs://bucket/runs/7")
     """
-    if is_within(destination, source) and exists(source):
-        raise file_error(errno.EINVAL, destination, "It is, or lies inside, what is to be copied")
-    if not is_dir(source):
-        size(source)  # A missing source is the first thing to say.
-        _copy_all([(source, destination)], overwrite, parallelism)
+    if is_within(dst, src) and exists(src):
+        raise file_error(errno.EINVAL, dst, "It is, or lies inside, what is to be copied")
+    if not is_dir(src):
+        size(src)  # A missing source is the first thing to say.
+        _copy_all([(src, dst)], overwrite, parallelism)
         return
-    if exists(destination) and not is_dir(destination):
-        raise file_error(errno.ENOTDIR, destination)
-    _copy_all(_pairs(source, destination, list_files(source)), overwrite, parallelism)
-    origin, target = local_path(source), local_path(destination)
+    if exists(dst) and not is_dir(dst):
+        raise file_error(errno.ENOTDIR, dst)
+    _copy_all(_pairs(src, dst, list_files(src)), overwrite, parallelism)
+    origin, target = local_path(src), local_path(dst)
     if target:  # Empty folders too, where both sides have them.
         inner = [name for name, is_folder in _local.walk(origin) if is_folder] if origin else []
         for name in ["", *inner]:
@@ -67,8 +67,8 @@ def fetch(
 
 
 def copy_side_files(
-    source: PathLike,
-    destination: PathLike,
+    src: PathLike,
+    dst: PathLike,
     patterns: str | Iterable[str],
     *,
     overwrite: bool = False,
@@ -81,10 +81,10 @@ def copy_side_files(
 
         storage.copy_side_files("runs/7", "gs://bucket/export", ["*.json", "vocab/*.txt"])
     """
-    list_dir(source)
+    list_dir(src)
     wanted = [patterns] if isinstance(patterns, str) else patterns
-    names = sorted({name for pattern in wanted for name in matching(source, pattern)})
-    pairs = _pairs(source, destination, names)
+    names = sorted({name for pattern in wanted for name in matching(src, pattern)})
+    pairs = _pairs(src, dst, names)
 
     def is_needed(pair: _Pair) -> bool:
         if not exists(pair[1]):
@@ -97,7 +97,7 @@ def copy_side_files(
 
     needed = each(is_needed, pairs, parallelism)
     _copy_all([pair for pair, need in zip(pairs, needed, strict=True) if need], True, parallelism)
-    return [join(destination, name) for name in names]
+    return [join(dst, name) for name in names]
 
 
 def same_contents(first: PathLike, second: PathLike) -> bool:
@@ -110,24 +110,24 @@ def same_contents(first: PathLike, second: PathLike) -> bool:
     return True
 
 
-def copy_file(source: PathLike, destination: PathLike) -> None:
+def copy_file(src: PathLike, dst: PathLike) -> None:
     """Copy one file atomically, over any that is there."""
-    origin, target = local_path(source), local_path(destination)
+    origin, target = local_path(src), local_path(dst)
     if origin and target:
         _local.copy_file(origin, target)
     elif origin:
-        Remote(destination).upload(origin)
-    elif target or not Remote(source).copy_within(Remote(destination)):
-        with open_file(source) as reader, open_file(destination, write=True) as writer:
+        Remote(dst).upload(origin)
+    elif target or not Remote(src).copy_within(Remote(dst)):
+        with open_file(src) as reader, open_file(dst, write=True) as writer:
             shutil.copyfileobj(reader, writer, _local.CHUNK)
 
 
-def _pairs(source: PathLike, destination: PathLike, names: Sequence[str]) -> list[_Pair]:
+def _pairs(src: PathLike, dst: PathLike, names: Sequence[str]) -> list[_Pair]:
     for name in names:
         if name.startswith("/") or ".." in name.replace("\\", "/").split("/"):
             # An object's key can be anything.
-            raise file_error(errno.EINVAL, source, f"The name {name!r} leads out of the folder")
-    return [(join(source, name), join(destination, name)) for name in names]
+            raise file_error(errno.EINVAL, src, f"The name {name!r} leads out of the folder")
+    return [(join(src, name), join(dst, name)) for name in names]
 
 
 def _copy_all(pairs: Sequence[_Pair], overwrite: bool, parallelism: int) -> None:

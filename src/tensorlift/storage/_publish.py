@@ -24,9 +24,9 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 @contextlib.contextmanager
 def publish_dir(
-    destination: PathLike, *, overwrite: bool = False, marker: str | None = None
+    dst: PathLike, *, overwrite: bool = False, marker: str | None = None
 ) -> Iterator[Path]:
-    """Yield an empty local folder, which becomes `destination` if the block succeeds.
+    """Yield an empty local folder, which becomes `dst` if the block succeeds.
 
     Locally that is one rename, and what was there survives any failure. An object store cannot
     rename: there the file `marker` is uploaded last, and nothing is ever overwritten.
@@ -36,13 +36,13 @@ def publish_dir(
     """
     import filelock  # Slow to import, and few commands need it.
 
-    check_destination(destination, overwrite=overwrite)
-    local = local_path(destination)
+    check_destination(dst, overwrite=overwrite)
+    local = local_path(dst)
     if local is None:
         with tempfile.TemporaryDirectory(prefix=_PREFIX) as scratch:
             yield Path(scratch)
-            check_destination(destination, overwrite=overwrite)
-            _upload(Path(scratch), destination, marker)
+            check_destination(dst, overwrite=overwrite)
+            _upload(Path(scratch), dst, marker)
         return
     local = local.resolve()
     local.parent.mkdir(parents=True, exist_ok=True)
@@ -61,17 +61,17 @@ def publish_dir(
         _clear(staging)
 
 
-def check_destination(destination: PathLike, *, overwrite: bool) -> None:
+def check_destination(dst: PathLike, *, overwrite: bool) -> None:
     """Raise the error that `publish_dir` would, before any work is done."""
-    name = os.fspath(destination)
-    local = local_path(destination)
+    name = os.fspath(dst)
+    local = local_path(dst)
     if local is not None and (is_within(Path.cwd(), local) or is_within(Path.home(), local)):
         raise PermissionError(errno.EPERM, "It is or holds the working or home folder", name)
-    if not _files.exists(destination):
+    if not _files.exists(dst):
         return
-    if not _files.is_dir(destination):
+    if not _files.is_dir(dst):
         raise NotADirectoryError(errno.ENOTDIR, "It is a file, not a folder", name)
-    if not list_dir(destination):
+    if not list_dir(dst):
         return
     if local is None:
         raise PermissionError(errno.EPERM, "A remote folder cannot be replaced atomically", name)
@@ -79,15 +79,15 @@ def check_destination(destination: PathLike, *, overwrite: bool) -> None:
         raise FileExistsError(errno.EEXIST, "It already exists", name)
 
 
-def _move_into_place(staging: Path, destination: Path, overwrite: bool) -> None:
+def _move_into_place(staging: Path, dst: Path, overwrite: bool) -> None:
     new = staging / "new"
-    if not (overwrite and destination.exists()):
-        new.rename(destination)  # Fails if someone else has filled it meanwhile.
-    elif not _exchange(new, destination):
+    if not (overwrite and dst.exists()):
+        new.rename(dst)  # Fails if someone else has filled it meanwhile.
+    elif not _exchange(new, dst):
         # Between these two renames the old folder is in `old`, from where `_clear` puts it back.
         (staging / "old").mkdir()
-        destination.rename(staging / "old" / destination.name)
-        new.rename(destination)
+        dst.rename(staging / "old" / dst.name)
+        new.rename(dst)
 
 
 def _exchange(first: Path, second: Path) -> bool:
@@ -118,14 +118,14 @@ def _clear_abandoned(parent: Path) -> None:
                     _clear(staging)
 
 
-def _upload(folder: Path, destination: PathLike, marker: str | None) -> None:
+def _upload(folder: Path, dst: PathLike, marker: str | None) -> None:
     uploaded = []
     try:
         for name in sorted(list_files(folder), key=lambda name: name == marker):
-            copy(folder / name, join(destination, name))
+            copy(folder / name, join(dst, name))
             uploaded.append(name)
     except BaseException:
         for name in uploaded:
             with contextlib.suppress(OSError):  # The first failure is the one to report.
-                remove(join(destination, name))
+                remove(join(dst, name))
         raise
