@@ -43,7 +43,7 @@ def refuse(constant):
         ("rename run --scope a=b --dry-run", 0, "a/w -> b/w", "written", False),
         ("rename run new --scope a=b --overwrite", 0, "Wrote new/ckpt-2", "written", True),
         ("rename run --scope a=b --in-place", 0, "backup is", "written", False),
-        ("backup run safe", 0, "safe/ckpt-2 is whole", "prefix", "safe/ckpt-2"),
+        ("backup run safe", 0, "safe/ckpt-2 is whole", "destination", "safe/ckpt-2"),
         ("promote run/ckpt-1 run", 0, "Removed run/ckpt-2", "removed", []),
         ("repair run", 0, "the latest of 2 is ckpt-2", "changed", False),
         ("strip run new --overwrite", 0, "a/w/Adam dropped", "dropped_bytes", 8),

@@ -133,7 +133,7 @@ def test_a_tensor_streams_in_order_however_it_was_sliced(data):
         inner = [(size // 2, size - size // 2) for size in shape]
         expected = value[tuple(slice(start, None) for start, _ in inner)]
         assert stored.read("x", inner).tolist() == expected.tolist()
-        renamed = checkpoint.rename(f"{folder}/c", f"{folder}/out", scopes={"x": "y"}).prefix
+        renamed = checkpoint.rename(f"{folder}/c", f"{folder}/out", scopes={"x": "y"}).destination
         if value.dtype != object:  # TensorFlow cannot join slices of strings.
             assert tf.train.load_variable(renamed, "y").tolist() == value.tolist()
 

@@ -40,7 +40,7 @@ def graph_of(names, aliases, draw):
 
 def outcome(source, destination, **rules):
     try:
-        prefix = checkpoint.rename(source, destination, **rules).prefix
+        prefix = checkpoint.rename(source, destination, **rules).destination
     except InputError:
         return None
     assert checkpoint.verify(prefix).passed

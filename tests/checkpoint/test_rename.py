@@ -90,7 +90,11 @@ def test_renamed_tf1_code_restores_with_its_slots_and_slices(tmp_path):
     assert "left out" in done.notes[0]
     assert not (tmp_path / "a/model.ckpt.meta").exists()
     both = checkpoint.rename(tmp_path / "run", tmp_path / "b", scopes={"old": "new"}, keep_old=True)
-    assert train_v1("old", restore=both.prefix) == train_v1("new", restore=both.prefix) == saved
+    assert (
+        train_v1("old", restore=both.destination)
+        == train_v1("new", restore=both.destination)
+        == saved
+    )
 
 
 SHAPES = {
@@ -142,11 +146,11 @@ def restored(prefix, arrange):
 def test_renamed_tf2_code_restores_with_its_slots(tmp_path, trained, shape):
     options, arrange = SHAPES[shape]
     result = checkpoint.rename(trained[0], tmp_path / "out", **options)
-    root, values = restored(result.prefix, arrange)
+    root, values = restored(result.destination, arrange)
     assert values == trained[1]
     # The keys are those that the renamed code would write itself.
-    assert checkpoint.diff(result.prefix, root.write(str(tmp_path / "again"))).equal
-    assert checkpoint.verify(result.prefix).passed
+    assert checkpoint.diff(result.destination, root.write(str(tmp_path / "again"))).equal
+    assert checkpoint.verify(result.destination).passed
 
 
 def test_old_and_new_tf2_code_both_restore_and_can_be_renamed_again(tmp_path, trained):
@@ -154,18 +158,20 @@ def test_old_and_new_tf2_code_both_restore_and_can_be_renamed_again(tmp_path, tr
         return lambda a, b, o: {name: module(enc=a, dec=b), "opt": o}
 
     both = checkpoint.rename(trained[0], tmp_path / "a", scopes={"net": "new"}, keep_old=True)
-    assert restored(both.prefix, named("net"))[1] == trained[1]
-    assert restored(both.prefix, named("new"))[1] == trained[1]
-    again = checkpoint.rename(both.prefix, tmp_path / "b", scopes={"new": "newer"})
-    assert restored(again.prefix, named("newer"))[1] == trained[1]
+    assert restored(both.destination, named("net"))[1] == trained[1]
+    assert restored(both.destination, named("new"))[1] == trained[1]
+    again = checkpoint.rename(both.destination, tmp_path / "b", scopes={"new": "newer"})
+    assert restored(again.destination, named("newer"))[1] == trained[1]
 
 
 def test_variables_are_renamed_merged_and_dropped_in_an_object_graph(tmp_path, trained):
     rules = {"regexes": {"enc/w$": "enc/k", "enc/b$": "enc/c"}, "drop": "opt"}
     first = checkpoint.rename(trained[0], tmp_path / "a", **rules)
-    merged = checkpoint.rename(first.prefix, tmp_path / "b", scopes={"net/enc": "net/dec"})
+    merged = checkpoint.rename(first.destination, tmp_path / "b", scopes={"net/enc": "net/dec"})
     parts = {name: tf.Variable([0.0, 0.0]) for name in "ckbw"}
-    tf.train.Checkpoint(net=module(dec=module(**parts))).restore(merged.prefix).assert_consumed()
+    tf.train.Checkpoint(net=module(dec=module(**parts))).restore(
+        merged.destination
+    ).assert_consumed()
     assert [part.numpy().tolist() for part in parts.values()] == trained[1][:4]
     for scopes in ({"net/enc": "net/dec"}, {"net/enc": "net/dec/w"}, {"net/enc": "net/dec/w/x"}):
         with pytest.raises(InputError, match="would be called"):
@@ -182,7 +188,7 @@ def test_dropping_an_object_takes_its_slots_and_spares_what_it_shares(tmp_path):
     assert "also hold 1 of its variables" in result.notes[0]
     new = layer()
     fresh = with_adam(new, train=False)
-    tf.train.Checkpoint(body=new, opt=fresh).restore(result.prefix).assert_consumed()
+    tf.train.Checkpoint(body=new, opt=fresh).restore(result.destination).assert_consumed()
     assert state(fresh, new) == state(optimizer, body)
 
 
@@ -196,7 +202,7 @@ def test_tables_and_iterators_follow(tmp_path):
     next(old.data)
     tf.train.Checkpoint(old=old).save(f"{tmp_path}/ckpt")
     result = checkpoint.rename(tmp_path, scopes={"old": "new"}, in_place=True)
-    tf.train.Checkpoint(new=new).restore(result.prefix).assert_consumed()
+    tf.train.Checkpoint(new=new).restore(result.destination).assert_consumed()
     assert (new.table.lookup(tf.constant("a")), next(new.data)) == (7, 1)
 
 
@@ -215,7 +221,7 @@ def test_a_compiled_keras_layer_whose_weights_are_keyed_under_the_optimizer(tmp_
     result = checkpoint.rename(tmp_path, tmp_path / "out", scopes={"model/body": "model/trunk"})
     assert result.moved == (("model/body", "model/trunk"),)
     new.optimizer._trainable_variables = []  # Or they would restore through that list anyway.
-    tf.train.Checkpoint(model=new).restore(result.prefix).assert_consumed()
+    tf.train.Checkpoint(model=new).restore(result.destination).assert_consumed()
     assert weights(new) == weights(old)
 
 
@@ -224,7 +230,7 @@ def test_in_place_keeps_a_backup_and_is_harmless_twice(tmp_path, scopes):
     source = numbered(tmp_path / "ckpt", "a/w", "c/w")
     (tmp_path / "ckpt.meta").write_text("graph")
     old = judged(source)
-    expected = judged(checkpoint.rename(source, tmp_path / "out", scopes=scopes).prefix)
+    expected = judged(checkpoint.rename(source, tmp_path / "out", scopes=scopes).destination)
     first = checkpoint.rename(source, scopes=scopes, in_place=True)
     once = files(tmp_path)
     second = checkpoint.rename(source, source, scopes=scopes, in_place=True)
@@ -268,7 +274,7 @@ def test_a_destination_is_a_folder_unless_it_looks_like_a_prefix(tmp_path):
         ("run/b.ckpt",) * 2,
     ]:
         result = checkpoint.rename(source, f"{tmp_path}/{given}", scopes={"a": "b"})
-        assert result.prefix == f"{tmp_path}/{meant}"
+        assert result.destination == f"{tmp_path}/{meant}"
     assert tf.train.latest_checkpoint(f"{tmp_path}/run") == source
     with pytest.raises(InputError, match="--overwrite"):
         checkpoint.rename(source, tmp_path / "new_ckpt", scopes={"a": "c"})
@@ -278,10 +284,10 @@ def test_a_saved_model_is_a_source_and_is_never_changed(tmp_path):
     model = dense_model(tmp_path / "model")
     before, rules = files(model), {"scopes": {"kept": "weights"}}
     result = checkpoint.rename(model, tmp_path / "out", **rules)
-    assert f"weights/0{VALUE}" in checkpoint.open(result.prefix)
+    assert f"weights/0{VALUE}" in checkpoint.open(result.destination)
     for call in (
         lambda: checkpoint.rename(model, in_place=True, **rules),
-        lambda: checkpoint.promote(result.prefix, model / "variables"),
+        lambda: checkpoint.promote(result.destination, model / "variables"),
         lambda: checkpoint.promote(model, tmp_path / "best", remove_source=True),
     ):
         with pytest.raises(InputError, match="is a SavedModel"):
@@ -302,7 +308,7 @@ def test_a_saved_model_is_a_source_and_is_never_changed(tmp_path):
 def test_real_checkpoints(tmp_path, folder, old):
     source = checkpoint.open(PUBLIC_DATA / "checkpoints" / folder)
     reader = tf.train.load_checkpoint(
-        checkpoint.rename(source.prefix, tmp_path, scopes={old: "new"}).prefix
+        checkpoint.rename(source.prefix, tmp_path, scopes={old: "new"}).destination
     )
     for name in set(source) - {"_CHECKPOINTABLE_OBJECT_GRAPH"}:
         new = f"/{name}".replace(f"/{old}/", "/new/")[1:]

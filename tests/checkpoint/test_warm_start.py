@@ -36,7 +36,7 @@ def initialised(source, assignments, *names):
 
 def test_variable_names_exclude_whole_parts(source):
     found = checkpoint.variable_names(
-        source, exclude_scopes=["old/a", "b"], exclude_names=["b/w", "ias", "old"]
+        source, exclude=["old/a", "b"], exclude_names=["b/w", "ias", "old"]
     )
     assert found == ["global_step", "old/b/bias", "old/top", "older/w"]
 
@@ -47,7 +47,7 @@ def test_init_map_is_accepted(source):
         "prepend_scope": "new/",
         "exclude_names": ["Adam", "global_step"],
     }
-    found = checkpoint.init_map(source, exclude_scopes="old/b", **options)
+    found = checkpoint.init_map(source, exclude="old/b", **options)
     assert found == {"old/a/w": "new/a/w", "old/top": "new/top", "older/w": "new/older/w"}
     assert initialised(source, found, *found.values(), "new/b/w") == [0, 4, 5, -1]
     with pytest.raises(InputError, match="matches nothing"):

@@ -85,7 +85,7 @@ def show_renamed(result: checkpoint.Renamed) -> Iterator[Text]:
     yield _lines(f"{name} dropped" for name in result.dropped)
     summary = f"{len(result.renamed or result.moved):,} renamed, {len(result.dropped):,} dropped"
     if result.written:
-        yield _line(f"Wrote {result.prefix}: {summary}.", "green")
+        yield _line(f"Wrote {result.destination}: {summary}.", "green")
     elif not result.backup:
         yield plain(f"Dry run, and nothing was written: {summary}.")
     if result.backup:
@@ -94,7 +94,7 @@ def show_renamed(result: checkpoint.Renamed) -> Iterator[Text]:
 
 
 def show_copied(result: checkpoint.Copied) -> Iterator[Text]:
-    yield _line(f"{result.prefix} is whole, and is its folder's latest.", "green")
+    yield _line(f"{result.destination} is whole, and is its folder's latest.", "green")
     yield _lines(f"Removed {prefix}" for prefix in result.removed)
     yield _lines(f"Kept {prefix}" for prefix in result.kept)
     yield from _notes(result.notes)

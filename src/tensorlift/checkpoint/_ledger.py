@@ -19,15 +19,17 @@ def read(path: str) -> dict[str, Any]:
         found = storage.read_json(path)
     except (FileNotFoundError, NotADirectoryError, InputError):
         return {}
-    if not isinstance(found, dict) or not isinstance(found.get("version"), int):
+    if not isinstance(found, dict) or not isinstance(found.get("format_version"), int):
         return {}
-    if found["version"] > _VERSION:
+    if found["format_version"] > _VERSION:
         raise InputError(f"A newer tensorlift wrote {path}. Upgrade: pip install -U tensorlift")
     return found
 
 
 def write(path: str, **fields: Any) -> None:
-    _commit.replace(path, json.dumps({"version": _VERSION, **fields}, indent=1).encode() + b"\n")
+    _commit.replace(
+        path, json.dumps({"format_version": _VERSION, **fields}, indent=1).encode() + b"\n"
+    )
 
 
 def numbered(folder: str, stem: str) -> tuple[list[str], str]:

@@ -22,13 +22,13 @@ from tensorlift.storage._paths import PathLike
 
 
 def variable_names(
-    path: PathLike, *, exclude_scopes: Names | None = None, exclude_names: Names | None = None
+    path: PathLike, *, exclude: Names | None = None, exclude_names: Names | None = None
 ) -> list[str]:
     """The sorted names, without those that start with a scope or end with a name, in whole parts.
 
-    checkpoint.variable_names("runs/7", exclude_scopes="head", exclude_names=["Adam", "Adam_1"])
+    checkpoint.variable_names("runs/7", exclude="head", exclude_names=["Adam", "Adam_1"])
     """
-    return _without(_names(path), exclude_scopes, exclude_names)
+    return _without(_names(path), exclude, exclude_names)
 
 
 def init_map(
@@ -36,7 +36,7 @@ def init_map(
     *,
     remove_scope: str | None = None,
     prepend_scope: str | None = None,
-    exclude_scopes: Names | None = None,
+    exclude: Names | None = None,
     exclude_names: Names | None = None,
 ) -> dict[str, str]:
     """Each variable's old name to its new: without one scope, and then under another.
@@ -46,7 +46,7 @@ def init_map(
         names = checkpoint.init_map("runs/7", prepend_scope="teacher", exclude_names="global_step")
         tf.compat.v1.train.init_from_checkpoint("runs/7", names)
     """
-    names = _without(_names(path), exclude_scopes, exclude_names)
+    names = _without(_names(path), exclude, exclude_names)
     return _new_names(names, remove_scope, prepend_scope)
 
 
@@ -55,7 +55,7 @@ def scope_map(
     *,
     remove_scope: str | None = None,
     prepend_scope: str | None = None,
-    exclude_scopes: Names | None = None,
+    exclude: Names | None = None,
     exclude_names: Names | None = None,
 ) -> dict[str, str]:
     """Each old scope to its new, such as `"dense/"` to `"teacher/dense/"`.
@@ -69,7 +69,7 @@ def scope_map(
     everything = _names(path)
     state = _optimizers.state_names(everything)
     names = [name for name in everything if name not in state]
-    wanted = _without(names, exclude_scopes, [*as_scopes(exclude_names), "global_step"])
+    wanted = _without(names, exclude, [*as_scopes(exclude_names), "global_step"])
     left_out = set(names) - set(wanted)
     found = {}
     for old, new in _new_names(wanted, remove_scope, prepend_scope).items():

@@ -71,7 +71,9 @@ def rename(
             notes.append("The data could not be linked there, and was copied.")
     if storage.exists(f"{stored.prefix}.meta"):
         notes.append("The .meta graph has the old names, and is left out.")
-    return dataclasses.replace(plan.result, prefix=prefix, written=not dry_run, notes=tuple(notes))
+    return dataclasses.replace(
+        plan.result, destination=prefix, written=not dry_run, notes=tuple(notes)
+    )
 
 
 @dataclasses.dataclass(frozen=True)

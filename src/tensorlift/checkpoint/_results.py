@@ -103,7 +103,7 @@ class Renamed(Record):
     """`renamed` has (old, new) names, and `moved` the same for the edges of an object graph."""
 
     source: str
-    prefix: str
+    destination: str
     written: bool
     renamed: tuple[tuple[str, str], ...] = ()
     moved: tuple[tuple[str, str], ...] = ()
@@ -117,7 +117,7 @@ class Copied(Record):
     """A backup or a promotion. `removed` and `kept` are the prefixes of other checkpoints."""
 
     source: str
-    prefix: str
+    destination: str
     removed: tuple[str, ...]
     kept: tuple[str, ...]
     notes: tuple[str, ...]
