@@ -242,12 +242,12 @@ def for_a_chip(report):
     """The report with the figures that only the TPU compiler gives."""
     sent = (TensorSpec("x:0", "bfloat16", (1, 8), 16),)
     cases = (
-        Compilation(1, None, "compiled", sent, 16, 16, hbm_bytes=4 << 30, hbm_limit=16 << 30),
+        Compilation(1, None, "compiled", sent, 16, 16, hbm_bytes=4 << 30, hbm_limit_bytes=16 << 30),
         Compilation(
-            8, None, "does not fit", sent, 128, 128, hbm_bytes=20 << 30, hbm_limit=16 << 30
+            8, None, "does not fit", sent, 128, 128, hbm_bytes=20 << 30, hbm_limit_bytes=16 << 30
         ),
     )
-    lowering = Lowering(("precision",), "x mixes rows", ("x",), (), cases, largest_batch=5)
+    lowering = Lowering(("precision",), "x mixes rows", ("x",), (), cases, largest_batch_size=5)
     (plan,) = report.plan.signatures
     stages = tuple(
         dataclasses.replace(stage, lowering=lowering if stage.placement == "device" else None)

@@ -42,7 +42,11 @@ def test_a_name_gives_the_shape(name, chips, cores, devices, hosts, mesh):
 
 def test_memory_and_rates_are_those_of_all_chips():
     kind = Slice("v3-32")
-    assert (kind.hbm_bytes, kind.flops, kind.bandwidth) == (512 << 30, 16 * 123e12, 16 * 900e9)
+    assert (kind.hbm_bytes, kind.flops_per_second, kind.hbm_bytes_per_second) == (
+        512 << 30,
+        16 * 123e12,
+        16 * 900e9,
+    )
 
 
 def test_only_whole_cubes_and_whole_sides_of_a_pod_wrap():

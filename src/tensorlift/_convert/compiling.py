@@ -93,7 +93,7 @@ class Compilers:
             kept_float32=tuple(sorted(slot.float32)),
             imprecise=tuple(lowered.imprecise),
             compilations=tuple(map(self._compilation, lowered.cases)),
-            largest_batch=self._largest.get(slot),
+            largest_batch_size=self._largest.get(slot),
         )
 
     @property
@@ -201,12 +201,16 @@ class Compilers:
         figures = self._figures.get((case.program, case.shapes))
         if figures is None or self._chip is None:
             return record
-        record = dataclasses.replace(record, hbm_bytes=figures.hbm_bytes, hbm_limit=self._limit)
+        record = dataclasses.replace(
+            record, hbm_bytes=figures.hbm_bytes, hbm_limit_bytes=self._limit
+        )
         if not figures.fits:
             return dataclasses.replace(record, status="does not fit")
         # The compiler's count includes traffic that never leaves the core. Only this must.
         traffic = min(figures.bytes_accessed, figures.argument_bytes + sum(figures.outputs))
-        seconds = max(figures.flops / self._chip.flops, traffic / self._chip.bandwidth)
+        seconds = max(
+            figures.flops / self._chip.flops_per_second, traffic / self._chip.hbm_bytes_per_second
+        )
         return dataclasses.replace(
             record,
             status="compiled",

@@ -54,7 +54,7 @@ class Compilation(Record):
         length: The length bucket, if there are any.
         inputs: As they cross to the device.
         bytes_in: What crosses to the device for each call; `padded_bytes_in` is that in tiles.
-        hbm_bytes: Arguments, results, temporaries and code, against the `hbm_limit` of one device.
+        hbm_bytes: Arguments, results, temporaries and code, against one device's `hbm_limit_bytes`.
         argument_bytes: The weights and the inputs, in tiles.
         flops: As the compiler counts them, which is one turn of each loop.
         roofline_lower_bound_ms: No call can be faster at the chip's peak rates. It is no latency.
@@ -69,7 +69,7 @@ class Compilation(Record):
     padded_bytes_in: int | None = None
     padded_bytes_out: int | None = None
     hbm_bytes: int | None = None
-    hbm_limit: int | None = None
+    hbm_limit_bytes: int | None = None
     argument_bytes: int | None = None
     flops: int | None = None
     bytes_accessed: int | None = None
@@ -85,7 +85,7 @@ class Lowering(Record):
         not_batched: Why batching was refused, if it was.
         kept_float32: The nodes and inputs with which the answers did not hold when rounded.
         imprecise: The products that the hardware may round more than the test did.
-        largest_batch: If a size does not fit, the largest that does; 0 if none.
+        largest_batch_size: If a size does not fit, the largest that does; 0 if none.
     """
 
     passes: tuple[str, ...]
@@ -93,7 +93,7 @@ class Lowering(Record):
     kept_float32: tuple[str, ...]
     imprecise: tuple[str, ...]
     compilations: tuple[Compilation, ...]
-    largest_batch: int | None = None
+    largest_batch_size: int | None = None
 
 
 @dataclass(frozen=True)

@@ -101,8 +101,8 @@ _FIGURES: dict[str, Callable[[Compilation], str | list[str]]] = {
     "Bytes out": lambda one: (_bytes(one.bytes_out) + _bytes(one.padded_bytes_out, _PADDED)).lstrip(
         ", "
     ),
-    "TPU compiler": lambda one: one.status if one.hbm_limit else "",
-    "Memory": lambda one: _bytes(one.hbm_bytes) + _bytes(one.hbm_limit, " of {}"),
+    "TPU compiler": lambda one: one.status if one.hbm_limit_bytes else "",
+    "Memory": lambda one: _bytes(one.hbm_bytes) + _bytes(one.hbm_limit_bytes, " of {}"),
     "FLOPs, loops once": lambda one: count(one.flops) if one.flops else "",
     "Bytes accessed": lambda one: _bytes(one.bytes_accessed),
     "Roofline lower bound": lambda one: (

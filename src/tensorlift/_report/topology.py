@@ -61,8 +61,9 @@ def _summary(layout: Layout) -> Iterator[Text]:
     )
     if kind:
         yield plain(
-            f"{kind.hbm_bytes >> 30:,} GiB of HBM. Peaks of {kind.flops / 1e12:,.0f} bf16 TFLOP/s "
-            f"and {kind.bandwidth / 1e9:,.0f} GB/s."
+            f"{kind.hbm_bytes >> 30:,} GiB of HBM. "
+            f"Peaks of {kind.flops_per_second / 1e12:,.0f} bf16 TFLOP/s "
+            f"and {kind.hbm_bytes_per_second / 1e9:,.0f} GB/s."
         )
         if kind.chip.megacore:
             yield plain("Each core is a chip's two TensorCores, joined.")

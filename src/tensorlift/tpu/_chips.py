@@ -15,8 +15,8 @@ class Chip:
 
     Attributes:
         devices: How many devices a program sees for each chip. They share it evenly.
-        flops: The peak of bfloat16 operations a second.
-        bandwidth: The peak of memory traffic, in bytes a second.
+        flops_per_second: The peak of bfloat16 operations a second.
+        hbm_bytes_per_second: The peak of memory traffic, in bytes a second.
         topology: A host's four chips, as libtpu names them.
         megacore: Whether two cores are joined into one device.
         runs_tensorflow: Whether TensorFlow can drive it.
@@ -25,8 +25,8 @@ class Chip:
     name: str
     devices: int
     hbm_bytes: int
-    flops: float
-    bandwidth: float
+    flops_per_second: float
+    hbm_bytes_per_second: float
     topology: str
     megacore: bool = False
     runs_tensorflow: bool = True

@@ -122,14 +122,14 @@ class Slice(Record):
         return self.chips * self.chip.hbm_bytes
 
     @property
-    def flops(self) -> float:
+    def flops_per_second(self) -> float:
         """The peak of bfloat16 operations a second."""
-        return self.chips * self.chip.flops
+        return self.chips * self.chip.flops_per_second
 
     @property
-    def bandwidth(self) -> float:
+    def hbm_bytes_per_second(self) -> float:
         """The peak of memory traffic, in bytes a second."""
-        return self.chips * self.chip.bandwidth
+        return self.chips * self.chip.hbm_bytes_per_second
 
     @functools.cached_property
     def topology(self) -> Topology:
@@ -147,13 +147,14 @@ class Slice(Record):
         return Topology(mesh, coordinates, host_order_assumed=True, source="the slice type")
 
     def to_dict(self) -> dict[str, Any]:
-        figures = ("chips", "cores", "devices", "hosts", "hbm_bytes", "flops", "bandwidth")
+        figures = ("chips", "cores", "devices", "hosts", "hbm_bytes")
+        rates = ("flops_per_second", "hbm_bytes_per_second")
         return {
             **super().to_dict(),
             "chip": self.chip.name,
             "mesh": list(self.mesh),
             "wraps": list(self.wraps),
-            **{figure: getattr(self, figure) for figure in figures},
+            **{figure: getattr(self, figure) for figure in figures + rates},
         }
 
     @property
