@@ -29,7 +29,7 @@ FIGURES = ("padded_bytes_in", "argument_bytes", "bytes_accessed")
 
 
 def compilation(model, options):
-    plan = tensorlift.plan(model, target="tpu-v5e", batch_size=8, compile=True, **options)
+    plan = tensorlift.plan(model, target="tpu-v5e", batch_sizes=[8], compile=True, **options)
     (lowering,) = (stage.lowering for stage in plan.signatures[0].stages if stage.lowering)
     return lowering.compilations[0]
 

@@ -411,7 +411,7 @@ def test_only_an_earlier_page_is_replaced_unasked(source, tmp_path):
     page.write_text("<!doctype html>\n<p>Somebody's own page" * 9)
     assert run("plan", source, "--html", page).exit_code == 2
     assert run("plan", source, "--html", page, "--overwrite").exit_code == 0
-    result = run("plan", source, "--html", page, "--batch-size", 7, "--json")
+    result = run("plan", source, "--html", page, "--batch-sizes", 7, "--json")
     assert json.loads(result.stdout)["batch_size"] == 7
     assert "float32[7,64]" in page.read_text()
     assert run("plan", source, "--html", source / "saved_model.pb", "--overwrite").exit_code == 2
@@ -420,7 +420,7 @@ def test_only_an_earlier_page_is_replaced_unasked(source, tmp_path):
 
 def test_the_page_may_go_to_a_url(source):
     for size in (1, 3):
-        tensorlift.plan(source, html="memory://pages/page.html", batch_size=size)
+        tensorlift.plan(source, html="memory://pages/page.html", batch_sizes=[size])
         assert f"float32[{size},64]" in storage.read_text("memory://pages/page.html")
 
 

@@ -31,8 +31,7 @@ def plan(
     signatures: _Names = None,
     inputs: _Names = None,
     outputs: _Names = None,
-    batch_size: int = 1,
-    batch_sizes: Sequence[int] | None = None,
+    batch_sizes: Sequence[int] = (1,),
     xla: bool | None = None,
     input_type: str | None = None,
     image_size: int | Sequence[int] | None = None,
@@ -61,8 +60,8 @@ def plan(
 ) -> Plan:
     """Show how a model would be cut into host and device stages. No request is run.
 
-    The arguments are those of `convert`. Costs are for the first of `batch_sizes`, or for
-    `batch_size`. With `compile`, `Plan.fits` says whether the stages fit the TPU.
+    The arguments are those of `convert`. Costs are for the first of `batch_sizes`. With `compile`,
+    `Plan.fits` says whether the stages fit the TPU.
 
         for stage in tensorlift.plan("model").signatures[0].stages:
             print(stage.name, stage.flops)
@@ -290,8 +289,6 @@ def options_from(arguments: Mapping[str, Any]) -> Options:
         given[key] = _names(given[key])
     for key in given.keys() & {"recipe", "samples", "emit_stablehlo", "html"}:
         given[key] = None if given[key] is None else os.fspath(given[key])
-    if given["batch_sizes"] is None:
-        given["batch_sizes"] = [given.get("batch_size", 1)]
     given["batch_sizes"] = tuple(dict.fromkeys(given["batch_sizes"]))
     given["length_buckets"] = tuple(sorted(set(given.get("length_buckets") or ())))
     given["shapes"] = {
