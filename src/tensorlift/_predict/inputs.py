@@ -16,14 +16,13 @@ from tensorlift._convert.requests.samples import Broken, Item, size_of, stream
 from tensorlift._errors import InputError
 from tensorlift._graph.types import Shape
 from tensorlift._predict.arrays import read_rows
-from tensorlift.storage._paths import is_within, local_path
-from tensorlift.storage._remote import Remote
+from tensorlift.storage._files import version_of
+from tensorlift.storage._paths import is_within
 
 # Chunks start small, so that a slow model soon has work saved, and grow, so that parts stay few.
 _FIRST_RECORDS, _MOST_RECORDS, _MOST_BYTES = 32, 4096, 16 << 20
 _IMAGES = 128
 _SNIFFED = 1 << 16
-_VERSIONS = ("crc32c", "generation", "ETag", "modification_time")  # On gs://, s3:// and hdfs://.
 
 Group = tuple[str, ...]  # One file of records, or a run of images.
 
@@ -81,23 +80,13 @@ def digest(groups: Sequence[Group]) -> str:
     """Changes with the list of files, and with any sign that a file of records has changed."""
     hashed = hashlib.sha256(repr(groups).encode(errors="backslashreplace"))
     for path in (group[0] for group in groups if not is_image(group[0])):
-        version = _version(path)
+        version = version_of(path)
         hashed.update(repr((storage.size(path), version)).encode())
         with storage.open_file(path) as file:
             hashed.update(file.read(_SNIFFED))
             while version is None and (block := file.read(_MOST_BYTES)):
                 hashed.update(block)
     return hashed.hexdigest()
-
-
-def _version(path: str) -> object:
-    """What changes when a file is written again, if its storage tells."""
-    if local := local_path(path):
-        return local.stat().st_mtime_ns
-    remote = Remote(path)
-    with remote.errors():
-        info = remote.system.info(remote.inner)
-    return next((info[key] for key in _VERSIONS if info.get(key)), None)
 
 
 def chunks(index: int, group: Group, declared: Mapping[str, Shape]) -> Iterator[Chunk]:

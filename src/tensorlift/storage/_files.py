@@ -57,6 +57,13 @@ def size(path: PathLike) -> int:
     return count
 
 
+def version_of(path: PathLike) -> object:
+    """What changes when a file is written again. None if its storage does not tell."""
+    if local := local_path(path):
+        return local.stat().st_mtime_ns
+    return Remote(path).version()
+
+
 @contextlib.contextmanager
 def open_file(path: PathLike, *, write: bool = False) -> Iterator[BinaryIO]:
     """Open a binary file. One opened to write appears whole on success, and else not at all.

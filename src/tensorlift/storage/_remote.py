@@ -30,6 +30,7 @@ _CODES = {
     PermissionError: errno.EACCES,
     TimeoutError: errno.ETIMEDOUT,
 }
+_VERSIONS = ("crc32c", "generation", "ETag", "modification_time")  # On gs://, s3:// and hdfs://.
 _DENIED = ("NoCredentialsError", "PartialCredentialsError", "RefreshError")
 
 
@@ -77,6 +78,11 @@ class Remote:
         with self.errors():
             info = self.system.info(self.inner)
         return info["type"] == "directory", int(info.get("size") or 0)
+
+    def version(self) -> object:
+        with self.errors():
+            info = self.system.info(self.inner)
+        return next((info[key] for key in _VERSIONS if info.get(key)), None)
 
     def children(self) -> dict[str, bool]:
         """Each name directly inside, and whether it is a folder."""
