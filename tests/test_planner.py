@@ -5,6 +5,7 @@ from helpers import assert_behave_alike, convert, export, floats, spec, v1, v1_m
 
 import tensorlift
 from tensorlift._graph.session import Session
+from tensorlift._planner import support
 
 W = floats(64, 64) / 8
 
@@ -104,6 +105,20 @@ def looping(step):
 def test_a_loop_that_compiles_is_on_the_device_whole(tmp_path):
     found = stages(tmp_path, looping(lambda y: tf.tanh(y @ W)), spec(None, 64))
     assert [stage.placement for stage in found if "While" in ops(stage)] == ["device"]
+
+
+def test_loops_within_loops_do_not_double_the_work_at_each_level(tmp_path, monkeypatch):
+    def nest(depth, x):
+        if not depth:
+            return tf.tanh(x @ W)
+        return tf.while_loop(lambda y: tf.reduce_sum(y) < 9, lambda y: [nest(depth - 1, y)], [x])[0]
+
+    judged, reason = [], support._reason
+    monkeypatch.setattr(
+        support, "_reason", lambda node, known: judged.append(node.op) or reason(node, known)
+    )
+    assert placements(stages(tmp_path, lambda x: nest(8, x), spec(1, 64))) == ["device"]
+    assert 0 < judged.count("Tanh") < 8
 
 
 @pytest.mark.parametrize("form", ["loop", "branch", "tf1"])

@@ -81,6 +81,9 @@ class Support:
     bodies: dict[Node, list[Support]] = field(default_factory=dict)
 
 
+_Known = dict[tuple[Graph, frozenset[int], bool, bool], Support]
+
+
 def is_leaf(node: Node) -> bool:
     """Inputs, weights and handles belong to no stage."""
     return node.pinned or node.op == "Placeholder" or (node.value is not None and not node.controls)
@@ -100,6 +103,23 @@ def judge(
     nested: bool = False,
 ) -> Support:
     """`nested` says that the graph is the body of a loop or branch that may itself be compiled."""
+    return _judge(graph, frozenset(varying_inputs), steered, rules, nested, {})
+
+
+def _judge(
+    graph: Graph,
+    varying_inputs: frozenset[int],
+    steered: bool,
+    rules: Rules,
+    nested: bool,
+    known: _Known,
+) -> Support:
+    """A loop's body is judged until nothing more varies, and each time so are the loops in it.
+
+    `known` keeps that from doubling the work at every level.
+    """
+    if support := known.get(case := (graph, varying_inputs, steered, nested)):
+        return support
     late: set[Node] = set()  # After a product, where a check on the host would split a stage.
     support = Support({graph.inputs[index][0] for index in varying_inputs}, steered, rules)
     for node in graph.nodes():
@@ -108,7 +128,7 @@ def judge(
         if rules.checks and (multiplies(node) or any(t.node in late for t in node.inputs)):
             late.add(node)
         if node.bodies:
-            _judge_bodies(node, support, nested or not is_assert_guard(node))
+            _judge_bodies(node, support, nested or not is_assert_guard(node), known)
         elif node.op not in ops.SHAPE_ONLY:
             changes = node.op in ops.MERGE or is_stateful(node)
             if changes or not support.varying.isdisjoint(node.inputs):
@@ -118,6 +138,7 @@ def judge(
             continue
         if reason := rules.veto(node) or _reason(node, support) or rules.unsettled.get(node.name):
             support.reasons[node] = reason
+    known[case] = support
     return support
 
 
@@ -129,13 +150,15 @@ def turn_by_turn(loop: Node, support: Support) -> list[Support]:
     return [judge(body, changing, steered, support.rules) for body in loop.bodies]
 
 
-def _judge_bodies(node: Node, support: Support, checks: bool) -> None:
+def _judge_bodies(node: Node, support: Support, checks: bool, known: _Known) -> None:
     varying = {port for port, tensor in enumerate(node.arguments) if tensor in support.varying}
     steered = node.op in (ops.IF, ops.CASE) and node.inputs[0] in support.varying
     may_check = [checks and node.op != ops.WHILE, *[checks] * len(node.bodies)]  # No loop's test.
     while True:
         inner = [
-            judge(body, varying, steered or support.steered, support.rules, nested)
+            _judge(
+                body, frozenset(varying), steered or support.steered, support.rules, nested, known
+            )
             for body, nested in zip(node.bodies, may_check, strict=False)
         ]
         results = [
