@@ -12,7 +12,7 @@ from helpers import command, convert, dense_model, export, floats, snapshot, spe
 from keras import layers
 from typer.testing import CliRunner
 
-from tensorlift import storage
+from tensorlift import InputError, plan, storage
 from tensorlift._cli import build
 
 
@@ -69,6 +69,9 @@ def test_the_three_commands_and_their_exit_codes(tmp_path):
         (["--warmup", "samples"], "needs --samples"),
         (["--samples", "nowhere"], "do not exist"),
         (["--inputs", "x"], "for frozen graphs"),
+        (["--recipe", ""], "--recipe is empty"),
+        (["--precision", ""], "Choose from: float32"),
+        (["--length-buckets", "8", "--pad-value", "0", "--pad-value", "1"], "two values"),
     ],
 )
 def test_bad_input_gets_one_message(tmp_path, arguments, message):
@@ -77,6 +80,12 @@ def test_bad_input_gets_one_message(tmp_path, arguments, message):
     assert message in result.stderr
     assert message in json.loads(result.stdout)["error"]
     assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize("sizes", [[1.5], "1,8", []])
+def test_sizes_are_whole_numbers(sizes):
+    with pytest.raises(InputError, match="--batch-sizes takes numbers"):
+        plan("unread", batch_sizes=sizes)
 
 
 def test_debug_shows_the_traceback(tmp_path):

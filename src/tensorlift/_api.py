@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 _Path = str | os.PathLike[str]
 _Value = bool | int | float | str
 _Names = str | Sequence[str] | None
+_NAME_LISTS = {"tags", "signatures", "inputs", "outputs", "imports", "keep_on_host"}
 
 
 def plan(
@@ -278,17 +279,12 @@ def load(
 
 def options_from(arguments: Mapping[str, Any]) -> Options:
     given = dict(arguments)
-    for key in given.keys() & {
-        "tags",
-        "signatures",
-        "inputs",
-        "outputs",
-        "imports",
-        "keep_on_host",
-    }:
+    for key in given.keys() & _NAME_LISTS:
         given[key] = _names(given[key])
     for key in given.keys() & {"recipe", "samples", "emit_stablehlo", "html"}:
         given[key] = None if given[key] is None else os.fspath(given[key])
+        if given[key] == "":  # As from a shell variable that is not set.
+            raise InputError(f"--{key.replace('_', '-')} is empty. Give a path, or leave it out.")
     given["batch_sizes"] = tuple(dict.fromkeys(given["batch_sizes"]))
     given["length_buckets"] = tuple(sorted(set(given.get("length_buckets") or ())))
     given["shapes"] = {
@@ -316,7 +312,7 @@ def _image_input(given: Mapping[str, Any]) -> ImageInput | None:
     }
     if len(fields.get("size", ())) == 1:
         fields["size"] *= 2
-    if given.get("image_fit"):
+    if given.get("image_fit") is not None:
         fields["fit"] = given["image_fit"]
     if given.get("input_type") is None:
         if fields:

@@ -75,6 +75,7 @@ def test_rules_are_repeatable_and_a_pattern_may_hold_an_equals_sign():
         ("backup run nan/ckpt", "Name a folder"),
         ("backup run run/ckpt-1.index/x", "Not a directory"),
         ("diff run run --atol -1", "0 or more"),
+        ("diff run run --atol 1 --no-values", "are for values"),
     ],
 )
 def test_bad_input_gets_one_message(line, message):

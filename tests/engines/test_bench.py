@@ -41,7 +41,7 @@ def test_a_scenario_says_that_it_is_not_official(dense):
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_loadgen_makes_the_calls(scenario, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    calls, trial = [], Trial(["stored"], [2], 0.05, scenario, None, 100)
+    calls, trial = [], Trial(["stored"], [1], 0.05, scenario, None, None)
     figures = loadgen.run(lambda: calls.append(time.sleep(0.001)), trial, 2, 500)
     assert len(calls) > 10
     assert 1 <= figures["p50_ms"] <= figures["p99_ms"]
@@ -65,6 +65,8 @@ def test_every_client_calls_at_least_once():
         ("--engine tpu", "one or two of: stored, auto"),
         ("--scenario fast", "single-stream"),
         ("--rate 5", "is for --scenario server"),
+        ("--latency-ms 5", "is for --scenario server"),
+        ("--scenario single-stream --clients 2", "has one client"),
     ],
 )
 def test_bad_flags(dense, flags, message):

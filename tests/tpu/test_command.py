@@ -94,6 +94,7 @@ def test_colour_is_for_terminals_without_no_color():
         (["v2-8", "--cores", "0-8"], "no core 8"),
         (["v2-8", "--replicas", "9"], "needs 9 cores"),
         (["v2-8", "--plane", "1"], "no plane 1"),
+        (["v5e-8", "--chips-per-host", "8", "--refresh"], "--refresh is for a TPU"),
     ],
 )
 def test_bad_input_gets_one_message(arguments, message):

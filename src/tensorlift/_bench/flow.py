@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tensorlift._bench.process import Held, Process
-from tensorlift._bench.settings import SERVER, SINGLE_STREAM, Trial
+from tensorlift._bench.settings import SERVER, Trial
 from tensorlift._convert.bench import opened, set_up
 from tensorlift._convert.compare import relative_error
 from tensorlift._convert.options import REDUCED, Options
@@ -49,8 +49,7 @@ def bench(paths: Sequence[str], options: Options, trial: Trial) -> Benchmark:
             notes.append("The two gave different first answers. `verify` compares them in full.")
         measurements: list[Measurement] = []
         runs: list[ScenarioRun] = []
-        crowds = [1] if trial.scenario == SINGLE_STREAM else trial.clients
-        for size, clients in itertools.product(requests, crowds):
+        for size, clients in itertools.product(requests, trial.clients):
             options.say(f"Measuring batch {size} with {clients} client{'s' * (clients > 1)}")
             if trial.scenario:
                 runs += _under_loadgen(processes, size, clients, trial)

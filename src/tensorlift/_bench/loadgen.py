@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from tensorlift._bench.settings import OFFLINE, SERVER, SINGLE_STREAM, Trial
+from tensorlift._bench.settings import LATENCY_MS, OFFLINE, SERVER, SINGLE_STREAM, Trial
 
 _RATES = {
     SINGLE_STREAM: "result_qps_with_loadgen_overhead",
@@ -70,6 +70,6 @@ def _settings(lg: Any, trial: Trial, rate: float) -> Any:
     settings.min_query_count = _LEAST_QUERIES if trial.scenario == SINGLE_STREAM else 1
     settings.single_stream_expected_latency_ns = 0.5e9 / rate
     settings.server_target_qps = rate
-    settings.server_target_latency_ns = round(trial.latency_ms * 1e6)
+    settings.server_target_latency_ns = round((trial.latency_ms or LATENCY_MS) * 1e6)
     settings.offline_expected_qps = 1.25 * rate  # A run that ends too soon is not valid.
     return settings

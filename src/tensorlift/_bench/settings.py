@@ -11,6 +11,7 @@ from tensorlift._serve.settings import ENGINES, MAX_PENDING, Serving
 
 STORED = "stored"
 SINGLE_STREAM, SERVER, OFFLINE = SCENARIOS = ("single-stream", "server", "offline")
+LATENCY_MS = 100
 _LONGEST = 86_400
 
 
@@ -27,7 +28,7 @@ class Trial:
     seconds: float
     scenario: str | None
     rate: float | None
-    latency_ms: float
+    latency_ms: float | None
 
     def __post_init__(self) -> None:
         known = (STORED, *ENGINES)
@@ -39,16 +40,19 @@ class Trial:
             raise InputError(f"--clients takes numbers from 1 to {MAX_PENDING}, as in 1,8,32.")
         for flag, number, most in (
             ("--seconds", self.seconds, _LONGEST),
-            ("--rate", 1 if self.rate is None else self.rate, 1e7),
+            ("--rate", self.rate, 1e7),
             ("--latency-ms", self.latency_ms, _LONGEST * 1e3),
         ):
-            if not 0 < number <= most:
+            if number is not None and not 0 < number <= most:
                 raise InputError(f"{flag} takes a number above 0, and up to {most:,.0f}.")
         if self.scenario not in (None, *SCENARIOS):
             raise InputError(
                 f"--scenario is {self.scenario!r}. Choose from: {', '.join(SCENARIOS)}"
             )
-        if self.rate and self.scenario != SERVER:
-            raise InputError("--rate is for --scenario server.")
+        for flag, given in (("--rate", self.rate), ("--latency-ms", self.latency_ms)):
+            if given and self.scenario != SERVER:
+                raise InputError(f"{flag} is for --scenario server.")
+        if self.scenario == SINGLE_STREAM and list(self.clients) != [1]:
+            raise InputError("--scenario single-stream has one client. Leave out --clients.")
         if self.scenario:
             require("mlperf_loadgen", "loadgen", "--scenario")

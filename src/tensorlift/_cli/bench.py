@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from tensorlift import _api
-from tensorlift._bench.settings import SCENARIOS, STORED, Trial
+from tensorlift._bench.settings import LATENCY_MS, SCENARIOS, STORED, Trial
 from tensorlift._cli import flags, output
 from tensorlift._records.measurement import Benchmark
 from tensorlift._report.running import show_benchmark
@@ -30,7 +30,10 @@ def bench(
     rate: Annotated[
         float | None, Option(help="The server's calls a second. [default: half of what it can do]")
     ] = None,
-    latency_ms: Annotated[float, Option(help="The server's bound on the 99th percentile.")] = 100,
+    latency_ms: Annotated[
+        float | None,
+        Option(help=f"The server's bound on the 99th percentile. [default: {LATENCY_MS}]"),
+    ] = None,
     signature: flags.Signature = None,
     tags: flags.Tags = None,
     inputs: flags.Inputs = None,
@@ -52,6 +55,6 @@ def bench(
         trial = Trial(engines, parsed["clients"], seconds, scenario, rate, latency_ms)
         from tensorlift._bench import flow
 
-        return flow.bench([model, *filter(None, [other])], options, trial)
+        return flow.bench([model] if other is None else [model, other], options, trial)
 
     output.run(job, show_benchmark, as_json=as_json, debug=debug)

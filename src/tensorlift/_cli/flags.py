@@ -141,6 +141,8 @@ def keywords(given: Mapping[str, Any]) -> dict[str, Any]:
         parsed["pad_value"] = dict(
             text.split("=", 1) if "=" in text else ("", text) for text in texts
         )
+        if len(parsed["pad_value"]) < len(texts):
+            raise InputError("--pad-value gives one input two values. Write each as NAME=VALUE.")
     return parsed
 
 

@@ -46,6 +46,8 @@ def topology(
 
     def job(progress: Callable[[str], None]) -> Layout:
         ids = None if cores is None else _ids(cores)
+        if refresh and chips_per_host is not None:
+            raise InputError("--refresh is for a TPU, and --chips-per-host for a slice type.")
         if chips_per_host is None:
             found = tpu.topology(name, refresh=refresh, timeout=timeout)
         else:

@@ -7,6 +7,7 @@ import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 
 from tensorlift._errors import InputError
 from tensorlift._lowering import settings as passes
@@ -69,7 +70,11 @@ class Options:
         for flag, given, known in (
             ("--target", self.target, TARGETS),
             ("--warmup", self.warmup, WARMUPS),
-            ("--precision", self.precision or PRECISIONS[0], PRECISIONS),
+            (
+                "--precision",
+                PRECISIONS[0] if self.precision is None else self.precision,
+                PRECISIONS,
+            ),
         ):
             if given not in known:
                 raise InputError(f"{flag} is {given!r}. Choose from: {', '.join(known)}")
@@ -82,7 +87,8 @@ class Options:
             ("--batch-threads", [self.batch_threads], MAX_THREADS, "4"),
             ("--max-stages", [self.max_stages], MAX_THREADS, "2"),
         ):
-            if not all(number is None or 0 < number <= most for number in numbers):
+            counts = (number for number in numbers if number is not None)
+            if not all(isinstance(count, Integral) and 0 < int(count) <= most for count in counts):
                 raise InputError(f"{flag} takes numbers from 1 to {most}, as in {example}.")
         if not (math.isfinite(self.allowed_error) and self.allowed_error >= 0):
             raise InputError("--tolerance must be zero or more, such as 1e-4.")

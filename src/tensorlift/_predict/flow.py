@@ -43,6 +43,8 @@ def predict(
 ) -> Prediction:
     """`advance` is told what share of the work is done, and how many records that is."""
     start = time.perf_counter()
+    if ray == "":
+        raise InputError("--ray has an empty address. Give one, or --ray alone for this machine.")
     if ray:
         require("ray", "ray", "--ray")
     elif workers:

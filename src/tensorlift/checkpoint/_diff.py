@@ -35,6 +35,8 @@ def diff(
     """
     if not (0 <= rtol < math.inf and 0 <= atol < math.inf):
         raise InputError(f"The tolerances are {rtol} and {atol}. Give numbers that are 0 or more.")
+    if (rtol or atol) and not values:
+        raise InputError("--rtol and --atol are for values. Leave them out, or --no-values.")
     with open(first) as one, open(second) as other:
         names = select(sorted({*one, *other} - {OBJECT_GRAPH}), scopes, exclude)
         both = [name for name in names if name in one and name in other]
