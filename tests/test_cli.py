@@ -99,14 +99,14 @@ def test_names_from_a_model_stay_text(tmp_path):
 
 def test_a_full_disk_leaves_the_old_model(tmp_path, monkeypatch):
     source, old = dense_model(tmp_path / "m"), dense_model(tmp_path / "out", seed=1)
-    before, write_bytes = snapshot(tmp_path), storage.write_bytes
+    before, write_json = snapshot(tmp_path), storage.write_json
 
     def nearly_full(path, data):
         if str(path).endswith("report.json"):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path))
-        write_bytes(path, data)
+        write_json(path, data)
 
-    monkeypatch.setattr(storage, "write_bytes", nearly_full)
+    monkeypatch.setattr(storage, "write_json", nearly_full)
     result = run("convert", source, old, "--overwrite", "--no-tune")
     assert result.exit_code == 2
     assert "No space left" in result.stderr

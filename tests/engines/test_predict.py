@@ -222,6 +222,7 @@ def test_nothing_is_overwritten_or_mixed_up(dense, tmp_path, monkeypatch):
         ([source, "-o", tmp_path], "is a folder"),
         ([tmp_path / "*.npz", "-o", tmp_path / "new"], "matches no file"),
         ([source, "-o", tmp_path / "new", "--workers", "2"], "is for --ray"),
+        ([source, "-o", tmp_path / "new", "--ray="], "empty address"),
     ):
         assert message in predict(dense, *arguments, code=2)["error"]
     assert predict(dense, source, "-o", tmp_path / "out", "--overwrite")["resumed"] == 0

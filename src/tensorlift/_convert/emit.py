@@ -11,7 +11,6 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from tensorlift import storage
-from tensorlift._convert.manifest import write_json
 from tensorlift._convert.options import Options
 from tensorlift._convert.staging import Slot, Staged
 from tensorlift._graph import types
@@ -65,7 +64,7 @@ def emit(staged: Staged, options: Options, folder: Path) -> list[str]:
             )
     arrays = {name: np.ascontiguousarray(weight.array()) for name, weight in stored.values()}
     save_file(arrays, folder / WEIGHTS_FILE)
-    write_json(folder / INDEX_FILE, {"format_version": FORMAT_VERSION, "modules": listed})
+    storage.write_json(folder / INDEX_FILE, {"format_version": FORMAT_VERSION, "modules": listed})
     shutil.copymode(folder / INDEX_FILE, folder / WEIGHTS_FILE)  # It is made private.
     return notes
 

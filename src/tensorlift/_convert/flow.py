@@ -116,9 +116,9 @@ def convert(path: str, destination: str, options: Options, notes: list[str]) -> 
             report = _report(bench, conversion, plan, verification, destination)
             slots = conversion.staged.slots
             listing = manifest.build(source.model, report, slots, functions, options, warmup)
-            manifest.write_json(folder / manifest.MANIFEST_FILE, listing)
+            storage.write_json(folder / manifest.MANIFEST_FILE, listing)
             stored = {"format_version": manifest.FORMAT_VERSION, **report.to_dict()}
-            manifest.write_json(folder / manifest.REPORT_FILE, stored)
+            storage.write_json(folder / manifest.REPORT_FILE, stored)
     return report
 
 

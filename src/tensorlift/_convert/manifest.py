@@ -124,10 +124,6 @@ def _stage(slot: Slot, functions: Mapping[Graph, str]) -> dict[str, Any]:
     }
 
 
-def write_json(path: Path, document: Mapping[str, Any]) -> None:
-    storage.write_bytes(path, json.dumps(document, indent=1).encode() + b"\n")
-
-
 def as_converted(path: str, options: Options) -> tuple[Options, str]:
     """The options with which to verify a model, if `convert` wrote it, and its target."""
     try:

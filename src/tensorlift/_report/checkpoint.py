@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from rich.text import Text
 
-from tensorlift._report.text import count, plain, printable
+from tensorlift._report.text import count, many, plain, printable
 
 if TYPE_CHECKING:
     from tensorlift import checkpoint
@@ -27,8 +27,8 @@ def show_listing(listing: checkpoint.Listing, *, tensors: bool = True) -> Iterat
             for scope in listing.scopes
         ]
         yield from _columns(("scope", "tensors", "elements", "size"), scopes, right=3)
-    totals = f"{_many(listing.elements, 'element')}, {_size(listing.bytes)}"
-    yield plain(f"\n{_many(len(listing.tensors), 'tensor')}, {totals}")
+    totals = f"{many(listing.elements, 'element')}, {_size(listing.bytes)}"
+    yield plain(f"\n{many(len(listing.tensors), 'tensor')}, {totals}")
     yield from _notes(listing.notes)
 
 
@@ -53,11 +53,11 @@ def show_statistics(shown: checkpoint.Shown) -> Iterator[Text]:
 
 def show_verified(verified: checkpoint.Verified) -> Iterator[Text]:
     yield _lines(f"{problem.name}: {problem.detail}" for problem in verified.problems)
-    of = f"{_many(verified.tensors, 'tensor')} of {verified.prefix}"
+    of = f"{many(verified.tensors, 'tensor')} of {verified.prefix}"
     if verified.passed:
         yield _line(f"Passed: {of}.", "green")
     else:
-        yield _line(f"Failed: {_many(len(verified.problems), 'problem')} in the {of}.", "red")
+        yield _line(f"Failed: {many(len(verified.problems), 'problem')} in the {of}.", "red")
     yield from _notes(verified.notes)
 
 
@@ -69,7 +69,7 @@ def show_diff(diff: checkpoint.Diff) -> Iterator[Text]:
     yield _lines(f"~ {found.name}: {found.kind}: {found.detail}" for found in diff.changed)
     if diff.equal:
         yield _line(
-            f"Equal: {_many(diff.same, 'tensor')} of {diff.first} and {diff.second}.", "green"
+            f"Equal: {many(diff.same, 'tensor')} of {diff.first} and {diff.second}.", "green"
         )
     else:
         yield plain(
@@ -112,7 +112,7 @@ def show_written(result: checkpoint.Written) -> Iterator[Text]:
     yield _lines(f"{name} dropped" for name in result.dropped)
     if len(result.sources) > 1:
         yield _lines(f"From {source}" for source in result.sources)
-    summary = f"{_many(result.tensors, 'tensor')}, {_size(result.bytes)}"
+    summary = f"{many(result.tensors, 'tensor')}, {_size(result.bytes)}"
     if result.dropped:
         summary += f"; {len(result.dropped):,} dropped, {_size(result.dropped_bytes)}"
     if result.written:
@@ -152,10 +152,6 @@ def _shape(shape: Sequence[int]) -> str:
 
 def _size(size: int) -> str:
     return count(size, "B")
-
-
-def _many(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _value(value: object) -> str:

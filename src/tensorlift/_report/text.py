@@ -46,6 +46,10 @@ def count(amount: float, unit: str = "") -> str:
     return f"{amount:.3g} T{unit}"
 
 
+def many(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def tensor(spec: TensorSpec) -> str:
     sizes = ["..."] if spec.shape is None else ["?" if s is None else str(s) for s in spec.shape]
     return f"{spec.dtype}[{','.join(sizes)}]"

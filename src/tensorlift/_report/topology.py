@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from rich.text import Text
 
 from tensorlift._records.base import Record
-from tensorlift._report.text import plain
+from tensorlift._report.text import many, plain
 
 if TYPE_CHECKING:
     from tensorlift.tpu import Assignment, Slice, Topology
@@ -47,7 +47,7 @@ def show_layout(layout: Layout, *, width: int, planes: Sequence[int] = ()) -> It
     yield plain(_legend(layout, by_chip), "dim")
     yield from drawing.lines(shown)
     if not by_chip:
-        gap = f"Left out: {_many(len(left_out), 'plane')} before the last. " if left_out else ""
+        gap = f"Left out: {many(len(left_out), 'plane')} before the last. " if left_out else ""
         yield plain(f"\n{gap}--plane Z draws a plane chip by chip.", "dim")
 
 
@@ -55,8 +55,8 @@ def _summary(layout: Layout) -> Iterator[Text]:
     topology, kind, placed = layout.topology, layout.slice, layout.assignment
     mesh = "x".join(map(str, topology.mesh[: 2 if topology.mesh[2] == 1 else 3]))
     yield plain(
-        f"{layout.name or 'TPU'}: {_many(topology.chips, 'chip')} in a {mesh} mesh, "
-        f"{_many(topology.cores, 'core')}, {_many(topology.hosts, 'host')}",
+        f"{layout.name or 'TPU'}: {many(topology.chips, 'chip')} in a {mesh} mesh, "
+        f"{many(topology.cores, 'core')}, {many(topology.hosts, 'host')}",
         "bold",
     )
     if kind:
@@ -73,8 +73,8 @@ def _summary(layout: Layout) -> Iterator[Text]:
         yield plain(f"Read from {topology.source}.")
     idle = topology.cores - placed.replicas * placed.cores_per_replica
     yield plain(
-        f"{_many(placed.replicas, 'replica')} of {_many(placed.cores_per_replica, 'core')}"
-        + (f", and {_many(idle, 'idle core')} (-)." if idle else ".")
+        f"{many(placed.replicas, 'replica')} of {many(placed.cores_per_replica, 'core')}"
+        + (f", and {many(idle, 'idle core')} (-)." if idle else ".")
     )
 
 
@@ -179,7 +179,3 @@ def _beside(blocks: Sequence[_Block], step: int) -> _Block:
 
 def _padded(text: Text, width: int) -> Text:
     return Text.assemble(text, " " * (width - len(text)))
-
-
-def _many(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

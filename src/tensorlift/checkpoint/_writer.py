@@ -14,13 +14,11 @@ from tensorlift._errors import InputError
 from tensorlift.checkpoint import _format, _types
 from tensorlift.checkpoint._bundle import Bundle
 from tensorlift.checkpoint._index import Index
-from tensorlift.checkpoint._reader import TensorInfo
+from tensorlift.checkpoint._reader import CHUNK, TensorInfo
 from tensorlift.storage._paths import PathLike, file_error, normalize
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
-
-_CHUNK = 16 << 20
 
 
 @contextlib.contextmanager
@@ -59,7 +57,7 @@ class Writer:
             self._add_strings(name, exact.shape, exact.flat)
             return
         data = np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(-1).view(np.uint8)
-        chunks = (data[at : at + _CHUNK].tobytes() for at in range(0, data.size, _CHUNK))
+        chunks = (data[at : at + CHUNK].tobytes() for at in range(0, data.size, CHUNK))
         self.add_chunks(name, TensorInfo(array.dtype.name, array.shape), chunks)
 
     def add_chunks(self, name: str, info: TensorInfo, chunks: Iterable[bytes]) -> None:
