@@ -118,10 +118,15 @@ def nested(kind):
     return {name + marks: inner for name in hints for marks, inner in records_in(hints[name])}
 
 
+@functools.cache
 def type_hints(value):
-    """They may name public modules and classes that are imported only for the type checker."""
-    public = {x.__name__.rpartition(".")[2]: x for x in [*public_modules(), *public_names()]}
-    return typing.get_type_hints(value, localns={**public, **vars(inspect.getmodule(value))})
+    """They may name what the module imports only for the type checker."""
+    module = inspect.getmodule(value)
+    names = dict(vars(module))
+    for node in ast.parse(inspect.getsource(module)).body:
+        if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
+            exec(ast.unparse(node.body), names)
+    return typing.get_type_hints(value, localns=names)
 
 
 def records_in(hint):
@@ -132,16 +137,12 @@ def records_in(hint):
         yield from (("[]" * several + marks, inner) for marks, inner in records_in(argument))
 
 
-def public_modules():
-    found = [getattr(tensorlift, name) for name in tensorlift.__all__]
-    return [*filter(inspect.ismodule, found), tensorlift]
-
-
 @functools.cache
 def public_names():
+    found = [getattr(tensorlift, name) for name in tensorlift.__all__]
     return {
         value: f"{module.__name__}.{name}"
-        for module in public_modules()
+        for module in [*filter(inspect.ismodule, found), tensorlift]
         for name in module.__all__
         if inspect.isclass(value := getattr(module, name))
     }
