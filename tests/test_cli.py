@@ -12,7 +12,7 @@ from helpers import command, convert, dense_model, export, floats, snapshot, spe
 from keras import layers
 from typer.testing import CliRunner
 
-from tensorlift import storage
+from tensorlift import InputError, plan, storage
 from tensorlift._cli import build
 
 
@@ -69,6 +69,9 @@ def test_the_three_commands_and_their_exit_codes(tmp_path):
         (["--warmup", "samples"], "needs --samples"),
         (["--samples", "nowhere"], "do not exist"),
         (["--inputs", "x"], "for frozen graphs"),
+        (["--recipe", ""], "--recipe is empty"),
+        (["--precision", ""], "Choose from: float32"),
+        (["--length-buckets", "8", "--pad-value", "0", "--pad-value", "1"], "two values"),
     ],
 )
 def test_bad_input_gets_one_message(tmp_path, arguments, message):
@@ -77,6 +80,12 @@ def test_bad_input_gets_one_message(tmp_path, arguments, message):
     assert message in result.stderr
     assert message in json.loads(result.stdout)["error"]
     assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize("sizes", [[1.5], "1,8", []])
+def test_sizes_are_whole_numbers(sizes):
+    with pytest.raises(InputError, match="--batch-sizes takes numbers"):
+        plan("unread", batch_sizes=sizes)
 
 
 def test_debug_shows_the_traceback(tmp_path):
@@ -90,14 +99,14 @@ def test_names_from_a_model_stay_text(tmp_path):
 
 def test_a_full_disk_leaves_the_old_model(tmp_path, monkeypatch):
     source, old = dense_model(tmp_path / "m"), dense_model(tmp_path / "out", seed=1)
-    before, write_bytes = snapshot(tmp_path), storage.write_bytes
+    before, write_json = snapshot(tmp_path), storage.write_json
 
     def nearly_full(path, data):
         if str(path).endswith("report.json"):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path))
-        write_bytes(path, data)
+        write_json(path, data)
 
-    monkeypatch.setattr(storage, "write_bytes", nearly_full)
+    monkeypatch.setattr(storage, "write_json", nearly_full)
     result = run("convert", source, old, "--overwrite", "--no-tune")
     assert result.exit_code == 2
     assert "No space left" in result.stderr

@@ -242,12 +242,12 @@ def for_a_chip(report):
     """The report with the figures that only the TPU compiler gives."""
     sent = (TensorSpec("x:0", "bfloat16", (1, 8), 16),)
     cases = (
-        Compilation(1, None, "compiled", sent, 16, 16, hbm_bytes=4 << 30, hbm_limit=16 << 30),
+        Compilation(1, None, "compiled", sent, 16, 16, hbm_bytes=4 << 30, hbm_limit_bytes=16 << 30),
         Compilation(
-            8, None, "does not fit", sent, 128, 128, hbm_bytes=20 << 30, hbm_limit=16 << 30
+            8, None, "does not fit", sent, 128, 128, hbm_bytes=20 << 30, hbm_limit_bytes=16 << 30
         ),
     )
-    lowering = Lowering(("precision",), "x mixes rows", ("x",), (), cases, largest_batch=5)
+    lowering = Lowering(("precision",), "x mixes rows", ("x",), (), cases, largest_batch_size=5)
     (plan,) = report.plan.signatures
     stages = tuple(
         dataclasses.replace(stage, lowering=lowering if stage.placement == "device" else None)
@@ -411,7 +411,7 @@ def test_only_an_earlier_page_is_replaced_unasked(source, tmp_path):
     page.write_text("<!doctype html>\n<p>Somebody's own page" * 9)
     assert run("plan", source, "--html", page).exit_code == 2
     assert run("plan", source, "--html", page, "--overwrite").exit_code == 0
-    result = run("plan", source, "--html", page, "--batch-size", 7, "--json")
+    result = run("plan", source, "--html", page, "--batch-sizes", 7, "--json")
     assert json.loads(result.stdout)["batch_size"] == 7
     assert "float32[7,64]" in page.read_text()
     assert run("plan", source, "--html", source / "saved_model.pb", "--overwrite").exit_code == 2
@@ -420,7 +420,7 @@ def test_only_an_earlier_page_is_replaced_unasked(source, tmp_path):
 
 def test_the_page_may_go_to_a_url(source):
     for size in (1, 3):
-        tensorlift.plan(source, html="memory://pages/page.html", batch_size=size)
+        tensorlift.plan(source, html="memory://pages/page.html", batch_sizes=[size])
         assert f"float32[{size},64]" in storage.read_text("memory://pages/page.html")
 
 

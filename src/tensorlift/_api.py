@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 _Path = str | os.PathLike[str]
 _Value = bool | int | float | str
 _Names = str | Sequence[str] | None
+_NAME_LISTS = {"tags", "signatures", "inputs", "outputs", "imports", "keep_on_host"}
 
 
 def plan(
@@ -31,8 +32,7 @@ def plan(
     signatures: _Names = None,
     inputs: _Names = None,
     outputs: _Names = None,
-    batch_size: int = 1,
-    batch_sizes: Sequence[int] | None = None,
+    batch_sizes: Sequence[int] = (1,),
     xla: bool | None = None,
     input_type: str | None = None,
     image_size: int | Sequence[int] | None = None,
@@ -61,8 +61,8 @@ def plan(
 ) -> Plan:
     """Show how a model would be cut into host and device stages. No request is run.
 
-    The arguments are those of `convert`. Costs are for the first of `batch_sizes`, or for
-    `batch_size`. With `compile`, `Plan.fits` says whether the stages fit the TPU.
+    The arguments are those of `convert`. Costs are for the first of `batch_sizes`. With `compile`,
+    `Plan.fits` says whether the stages fit the TPU.
 
         for stage in tensorlift.plan("model").signatures[0].stages:
             print(stage.name, stage.flops)
@@ -279,19 +279,12 @@ def load(
 
 def options_from(arguments: Mapping[str, Any]) -> Options:
     given = dict(arguments)
-    for key in given.keys() & {
-        "tags",
-        "signatures",
-        "inputs",
-        "outputs",
-        "imports",
-        "keep_on_host",
-    }:
+    for key in given.keys() & _NAME_LISTS:
         given[key] = _names(given[key])
     for key in given.keys() & {"recipe", "samples", "emit_stablehlo", "html"}:
         given[key] = None if given[key] is None else os.fspath(given[key])
-    if given["batch_sizes"] is None:
-        given["batch_sizes"] = [given.get("batch_size", 1)]
+        if given[key] == "":  # As from a shell variable that is not set.
+            raise InputError(f"--{key.replace('_', '-')} is empty. Give a path, or leave it out.")
     given["batch_sizes"] = tuple(dict.fromkeys(given["batch_sizes"]))
     given["length_buckets"] = tuple(sorted(set(given.get("length_buckets") or ())))
     given["shapes"] = {
@@ -319,7 +312,7 @@ def _image_input(given: Mapping[str, Any]) -> ImageInput | None:
     }
     if len(fields.get("size", ())) == 1:
         fields["size"] *= 2
-    if given.get("image_fit"):
+    if given.get("image_fit") is not None:
         fields["fit"] = given["image_fit"]
     if given.get("input_type") is None:
         if fields:
