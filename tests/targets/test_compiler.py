@@ -36,11 +36,11 @@ W = floats(32, 32) / 6
 @pytest.mark.parametrize("name", CHIPS)
 def test_each_chip_compiles(tmp_path, name):
     plan = tensorlift.plan(
-        dense_model(tmp_path / "m"), target=f"tpu-{name}", compile=True, batch_size=8
+        dense_model(tmp_path / "m"), target=f"tpu-{name}", compile=True, batch_sizes=[8]
     )
     (one,) = lowerings(plan)[0].compilations
     assert one.status == "compiled"
-    assert one.hbm_limit == CHIPS[name].hbm_bytes // CHIPS[name].devices
+    assert one.hbm_limit_bytes == CHIPS[name].hbm_bytes // CHIPS[name].devices
     assert 2 * (64 * 64 + 64 * 4) < one.argument_bytes < one.hbm_bytes < 1 << 20
     assert one.flops >= 2 * 8 * (64 * 64 + 64 * 4)
     assert (one.bytes_in, one.bytes_out) == (8 * 64 * 2, 8 * 4 * 4)
@@ -89,8 +89,8 @@ def test_a_stage_too_large_for_its_chip_names_the_largest_batch_that_fits(tmp_pa
     (lowering,) = (s["lowering"] for s in plan["signatures"][0]["stages"] if s["lowering"])
     small, large = lowering["compilations"]
     assert (small["status"], large["status"], plan["fits"]) == ("compiled", "does not fit", False)
-    assert small["hbm_bytes"] < small["hbm_limit"] < large["hbm_bytes"]
-    largest = lowering["largest_batch"]
+    assert small["hbm_bytes"] < small["hbm_limit_bytes"] < large["hbm_bytes"]
+    largest = lowering["largest_batch_size"]
     options = {"target": "tpu-v2", "precision": "float32", "batch_sizes": [largest, largest + 1]}
     around = lowerings(tensorlift.plan(model, compile=True, **options))[0].compilations
     assert [one.status for one in around] == ["compiled", "does not fit"]

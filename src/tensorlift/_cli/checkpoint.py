@@ -12,6 +12,7 @@ from typer import Argument, Exit, Option, Typer
 
 from tensorlift import checkpoint
 from tensorlift._cli import output
+from tensorlift._cli.output import Debug, Json
 from tensorlift._errors import InputError
 from tensorlift._records.base import Record
 from tensorlift._report import checkpoint as views
@@ -37,8 +38,6 @@ Match = Annotated[list[str] | None, Option(help="Only names like this, such as '
 Drop = Annotated[list[str] | None, Option(metavar="SCOPE", help="Leave it out; repeatable.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Show what would change, and write nothing.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is at DST.")]
-Json = Annotated[bool, Option("--json", help="Print one JSON document and nothing else.")]
-Debug = Annotated[bool, Option("--debug", help="Show tracebacks.")]
 
 
 @app.command("list")

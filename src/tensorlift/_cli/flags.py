@@ -10,6 +10,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 from typer.core import TyperCommand
 
+from tensorlift._cli.output import Debug as Debug
+from tensorlift._cli.output import Json as Json
 from tensorlift._convert.options import TARGETS
 from tensorlift._errors import InputError
 from tensorlift._records.image_input import KINDS
@@ -112,8 +114,6 @@ AllowUnsafe = Annotated[
         help="Run a model that writes files, runs Python or has assets outside its folder.",
     ),
 ]
-Json = Annotated[bool, Option("--json", help="Print one JSON document and nothing else.")]
-Debug = Annotated[bool, Option("--debug", help="Show tracebacks and TensorFlow's own log.")]
 
 
 class WithRay(TyperCommand):

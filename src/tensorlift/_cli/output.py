@@ -10,7 +10,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
 import typer
 from rich.console import Console, RenderableType
@@ -22,6 +22,8 @@ from tensorlift._report.text import plain
 
 CHECK_FAILED, BAD_INPUT, OUR_FAULT = 1, 2, 70
 _Result = TypeVar("_Result", bound=Record)
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
+Debug = Annotated[bool, typer.Option("--debug", help="Show tracebacks and TensorFlow's own log.")]
 
 
 def run(

@@ -12,6 +12,7 @@ from typer import Argument, Option, Typer
 
 from tensorlift import tpu
 from tensorlift._cli import output
+from tensorlift._cli.output import Debug, Json
 from tensorlift._errors import InputError
 from tensorlift._report.topology import Layout, show_layout
 
@@ -35,8 +36,8 @@ def topology(
     planes: Annotated[list[int] | None, Option("--plane", metavar="Z", help=_PLANE)] = None,
     refresh: Annotated[bool, Option("--refresh", help="Ask the TPU, not the cache.")] = False,
     timeout: Annotated[float, Option(help="Seconds allowed for finding the TPU.")] = 30,
-    as_json: Annotated[bool, Option("--json", help="Print one JSON document only.")] = False,
-    debug: Annotated[bool, Option("--debug", help="Show tracebacks.")] = False,
+    as_json: Json = False,
+    debug: Debug = False,
 ) -> None:
     """Draw a TPU's mesh, by host and replica.
 

@@ -6,7 +6,7 @@ docs/limits.md states them for users.
 # Of a model.
 MAX_NODES = 5_000_000  # With each call counted as the nodes of its function.
 MAX_NESTING = 100  # Calls, branches and loops within each other. Also JSON's lists and objects.
-MAX_LOOP_NESTING = 10  # Each loop within a loop doubles the work of planning.
+MAX_LOOP_NESTING = 10
 MAX_CONSTANT_BYTES = 4 << 30  # All together, written out. Variables have no limit.
 
 # Of a model or a sample.
