@@ -29,9 +29,7 @@ from tensorlift._cli import build
 from tensorlift._serve import racing
 
 ROOT = Path(__file__).parents[1]
-TRAINING = ROOT / "docs" / "training.md"  # Its examples start clusters, and have their own tests.
-ALL_PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-PAGES = [page for page in ALL_PAGES if page != TRAINING]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SHORTER = {"bench": ["--seconds", "0.05"]}  # Added to a command: no time is looked at here.
 PACKAGES = {"tensorlift": tensorlift} | {
     name: getattr(tensorlift, name)
@@ -195,8 +193,10 @@ def parse(words):
 
 @pytest.mark.parametrize("example", [e for page in PAGES for e in examples(page)], ids=str)
 def test_examples_parse(example):
-    assert example.language in ("python", "sh", "console", "json")
-    if example.language == "json":
+    assert example.language in ("python", "sh", "console", "json", "yaml")
+    if example.language == "yaml":
+        assert isinstance(pytest.importorskip("yaml").safe_load(example.text), dict)
+    elif example.language == "json":
         assert all(isinstance(json.loads(line), dict) for line in example.text.splitlines())
     elif example.language == "python":
         for node in ast.walk(example.python()):
@@ -240,18 +240,17 @@ def links(page):
     return [link for link in found if not link.startswith("https://")]
 
 
-@pytest.mark.parametrize("page", ALL_PAGES, ids=name_of)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_resolve(page):
     for link in links(page):
         path, _, anchor = link.partition("#")
         target = (page.parent / path).resolve() if path else page
-        if target != TRAINING or target.exists():
-            assert target.exists(), link
-            assert not anchor or anchor in anchors(target), link
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), link
 
 
 def test_the_readme_lists_every_page():
-    assert {f"docs/{page.name}" for page in ALL_PAGES[1:]} <= set(links(ROOT / "README.md"))
+    assert {f"docs/{page.name}" for page in PAGES[1:]} <= set(links(ROOT / "README.md"))
 
 
 def test_the_reference_has_every_public_name_and_command():

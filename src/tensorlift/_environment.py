@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from tensorlift import _pci
 from tensorlift._errors import InputError
 
 # Importing TensorFlow imports JAX and libtpu where they are installed. Left alone, those call a
@@ -25,28 +26,18 @@ OFFLINE = {
     "TPU_LOG_DIR": "disabled",
 }
 _ALSO_ON_A_TPU = ("ENABLE_RUNTIME_UPTIME_TELEMETRY",)
-_GOOGLE, _TPU_DEVICES = 0x1AE0, {0x27, 0x5E, 0x62, 0x63, 0x6F, 0x76}  # PCI ids.
 _OWN_THREAD_POOLS = "TF_OVERRIDE_GLOBAL_THREADPOOL"
 
 
 def keep_offline() -> None:
     """Stop JAX and libtpu from calling out, without hiding an accelerator that is here."""
     settings = dict(OFFLINE)
-    if has_tpu():  # Its driver must learn the real slice, and not these stand-ins.
+    if _pci.tpus():  # Its driver must learn the real slice, and not these stand-ins.
         settings = {name: OFFLINE[name] for name in _ALSO_ON_A_TPU}
     elif is_installed("jax_plugins"):  # As for a GPU.
         del settings["JAX_PLATFORMS"]
     for name, value in settings.items():
         os.environ.setdefault(name, value)
-
-
-def has_tpu(bus: Path = Path("/sys/bus/pci/devices")) -> bool:
-    for device in bus.glob("*"):
-        with contextlib.suppress(OSError, ValueError):
-            if int((device / "vendor").read_text(), 16) == _GOOGLE:
-                if int((device / "device").read_text(), 16) in _TPU_DEVICES:
-                    return True
-    return False
 
 
 def core_count() -> int:

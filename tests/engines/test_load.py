@@ -21,7 +21,7 @@ from helpers import (
 )
 
 import tensorlift
-from tensorlift import InputError, _environment
+from tensorlift import InputError, _environment, _pci
 from tensorlift._convert import timing
 from tensorlift._engines import jax, openvino, openvino_limits
 from tensorlift._serve import racing, stages
@@ -364,16 +364,17 @@ def test_bad_options_name_the_remedy(dense, monkeypatch):
 
 
 def test_an_accelerator_is_not_hidden_from_jax(tmp_path, monkeypatch):
+    monkeypatch.setattr(_pci, "BUS", tmp_path)
     for name, device in (("network", "0x0042"), ("chip", "0x0063")):
-        assert not _environment.has_tpu(tmp_path)
+        assert not _pci.tpus()
         (tmp_path / name).mkdir()
         (tmp_path / name / "vendor").write_text("0x1ae0\n")
         (tmp_path / name / "device").write_text(f"{device}\n")
-    assert _environment.has_tpu(tmp_path)
+    assert _pci.tpus() == ["v5e"]
 
     def settings(tpu, plugin):
         monkeypatch.setattr(os, "environ", {})
-        monkeypatch.setattr(_environment, "has_tpu", lambda: tpu)
+        monkeypatch.setattr(_pci, "tpus", lambda: tpu)
         monkeypatch.setattr(_environment, "is_installed", lambda _: plugin)
         _environment.keep_offline()
         return os.environ

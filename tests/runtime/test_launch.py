@@ -128,3 +128,9 @@ def test_a_missing_script_is_bad_input():
     result = launch("--workers", "2", "python", "train.py")
     assert result.returncode == 2
     assert "There is no script 'python'" in result.stderr
+
+
+def test_a_command_line_that_cannot_be_parsed_still_gives_json():
+    result = launch("--workers", "0", "--json", "train.py")
+    assert result.returncode == json.loads(result.stdout)["exit_code"] == 2
+    assert "--workers" in json.loads(result.stdout)["error"]

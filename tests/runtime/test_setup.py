@@ -7,6 +7,7 @@ import re
 import socket
 import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 import keras
@@ -18,7 +19,7 @@ from tpu import stand_in
 from typer.testing import CliRunner
 
 import tensorlift
-from tensorlift import InputError
+from tensorlift import InputError, _pci
 from tensorlift._cli import build
 from tensorlift.runtime import Job, _choice, _machine, _options, _problems, _settings
 
@@ -236,7 +237,7 @@ def test_doctor_knows_bad_mixes(monkeypatch):
     needs = ["libtpu~=0.0.14", "numpy>=1", "cuda; extra == 'and-cuda'"]
     monkeypatch.setattr(_problems.metadata, "requires", lambda name: needs * ("tpu" in name))
     monkeypatch.setattr(_machine, "version_of", {"libtpu": "0.1", "numpy": "2", "cuda": "1"}.get)
-    monkeypatch.setattr(_machine, "nvidia_gpus", lambda: 2)
+    monkeypatch.setattr(_pci, "nvidia_gpus", lambda: 2)
     found = _problems.of_packages({"tensorflow-cpu": "2.15.0", "tensorflow-tpu": "2.20.0"})
     assert [problem.reason for problem in found] == [
         "tensorflow-cpu and tensorflow-tpu are installed over each other.",
@@ -246,3 +247,11 @@ def test_doctor_knows_bad_mixes(monkeypatch):
     assert "without CUDA" in next(_problems.of_hardware(0, False, False)).remedy
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "NoDevFiles")
     assert "'NoDevFiles'" in next(_problems.of_hardware(0, True, False)).remedy
+
+
+@fresh()
+def test_the_example_in_the_manual(tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "training.md").read_text(encoding="utf-8")
+    os.chdir(tmp_path)
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {})
+    assert keras.saving.load_model("model.keras").output_shape == (None, 1)

@@ -20,6 +20,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+from tensorlift import _pci
 from tensorlift._environment import import_tensorflow
 from tensorlift.tpu import Slice, Topology, _address
 
@@ -182,7 +183,7 @@ def fake_hardware(slice_type):
 @contextlib.contextmanager
 def fake_bus(chip=None, count=4):
     """A PCI bus with Google's network card on it, and `count` chips if a kind is given."""
-    with tempfile.TemporaryDirectory() as bus, mock.patch.object(_address, "BUS", Path(bus)):
+    with tempfile.TemporaryDirectory() as bus, mock.patch.object(_pci, "BUS", Path(bus)):
         for slot, ids in enumerate([(0x42, 0x58), *([_PCI_IDS[chip]] * count if chip else [])]):
             (device := Path(bus, f"0000-00-{slot:02}.0")).mkdir()
             files = zip(("vendor", "device", "subsystem_device"), (0x1AE0, *ids), strict=True)

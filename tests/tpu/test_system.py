@@ -10,8 +10,7 @@ import pytest
 import tensorflow as tf
 from tpu import stand_in
 
-from tensorlift import InputError, tpu
-from tensorlift._environment import has_tpu
+from tensorlift import InputError, _pci, tpu
 
 EAGER = Path(__file__).with_name("eager_cluster.py")
 
@@ -102,7 +101,7 @@ def test_a_call_inside_a_function_is_refused_and_forgets_nothing(hardware):
 
 @pytest.fixture(scope="module")
 def eager(tmp_path_factory):
-    if has_tpu():
+    if _pci.tpus():
         pytest.skip("would initialise this machine's TPU")
     folder = tmp_path_factory.mktemp("eager")
     path = os.pathsep.join([str(EAGER.parents[1]), os.environ.get("PYTHONPATH", "")])

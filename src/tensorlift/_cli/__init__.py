@@ -5,11 +5,13 @@ from __future__ import annotations
 import atexit
 import gc
 import importlib
+import json
 import sys
 from collections.abc import Iterable
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 COMMANDS = (
     "plan",
@@ -24,9 +26,22 @@ COMMANDS = (
 )
 
 
+class _Program(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        """With `--json`, a command line that cannot be parsed gets a document too."""
+        as_json = "--json" in ctx.args
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            if as_json and hasattr(error, "format_message"):  # Typer does not export the class.
+                print(json.dumps({"error": error.format_message(), "exit_code": 2}))
+            raise
+
+
 def build(names: Iterable[str] = COMMANDS) -> typer.Typer:
     """Each module has a function of its own name, or an `app` with several."""
     app = typer.Typer(
+        cls=_Program,
         add_completion=False,
         no_args_is_help=True,
         pretty_exceptions_enable=False,

@@ -22,7 +22,7 @@ _ANY_PATH = "A folder, a prefix, any one file of a checkpoint, or a SavedModel."
 
 app = Typer(
     name="checkpoint",
-    help="Inspect, rename, back up and export checkpoints, without TensorFlow.",
+    help="Inspect, rename, back up and export checkpoints. Needs no TensorFlow.",
     no_args_is_help=True,
     rich_markup_mode=None,
 )

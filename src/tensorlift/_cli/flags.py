@@ -25,7 +25,7 @@ _LISTS = {  # Flags that take several numbers, with an example.
     "pixel_mean": "0.485,0.456,0.406",
     "pixel_std": "0.229,0.224,0.225",
 }
-_ADDRESS = re.compile(r"auto|local|ray://.+|[^/]+:\d+")
+RAY_ADDRESS = re.compile(r"auto|local|ray://.+|[^/]+:\d+")
 _OPEN_SIZES = ("?", "-1", "none", "null", "batch", "b", "n", "_")
 
 Source = Annotated[
@@ -121,7 +121,7 @@ class WithRay(TyperCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         pairs = itertools.pairwise([*args, ""])
-        bare = (word == "--ray" and not _ADDRESS.fullmatch(after) for word, after in pairs)
+        bare = (word == "--ray" and not RAY_ADDRESS.fullmatch(after) for word, after in pairs)
         words = ["--ray=local" if alone else word for word, alone in zip(args, bare, strict=True)]
         return super().parse_args(ctx, words)
 

@@ -23,7 +23,7 @@ class PARSER(flags.WithRay):
         }
         end = 0
         while end < len(args) and args[end].startswith("-") and args[end] != "--":
-            bare = args[end] == "--ray" and not flags._ADDRESS.fullmatch(
+            bare = args[end] == "--ray" and not flags.RAY_ADDRESS.fullmatch(
                 "".join(args[end + 1 :][:1])
             )
             end += 2 if args[end] in valued and not bare else 1
@@ -34,8 +34,12 @@ class PARSER(flags.WithRay):
 
 
 def launch(
-    script: Annotated[str, Argument(help="A Python file that calls tensorlift.setup().")],
-    arguments: Annotated[list[str] | None, Argument(help="Handed to it unchanged.")] = None,
+    script: Annotated[
+        str, Argument(metavar="SCRIPT", help="A Python file that calls tensorlift.setup().")
+    ],
+    arguments: Annotated[
+        list[str] | None, Argument(metavar="ARGS", help="Handed to it unchanged.")
+    ] = None,
     workers: Annotated[int, Option(min=1, help="How many processes train together.")] = 1,
     max_restarts: Annotated[int, Option(min=0, help="Start all again when one fails.")] = 0,
     ray: flags.Ray = None,

@@ -46,7 +46,7 @@ def plan(
     as_json: flags.Json = False,
     debug: flags.Debug = False,
 ) -> None:
-    """Show the host and device stages, and why each host op is there. Runs no request."""
+    """Show the stages, and why each host op is there. Runs no request."""
     given = dict(locals())
     found = output.run(
         lambda progress: _api.plan(**flags.keywords(given), progress=progress),

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from importlib import metadata
 
-from tensorlift.tpu import _address
-
-_NVIDIA, _DISPLAY_CLASS = 0x10DE, 0x03
+from tensorlift import _pci
 
 
 def version_of(distribution: str) -> str | None:
@@ -18,18 +15,9 @@ def version_of(distribution: str) -> str | None:
         return None
 
 
-def nvidia_gpus() -> int:
-    count = 0
-    for device in _address.BUS.glob("*"):
-        with contextlib.suppress(OSError, ValueError):
-            vendor, kind = (int((device / name).read_text(), 16) for name in ("vendor", "class"))
-            count += vendor == _NVIDIA and kind >> 16 == _DISPLAY_CLASS
-    return count
-
-
 def why_no_gpu(built_with_cuda: bool) -> str:
     """The cause and the remedy, where TensorFlow lists no GPU."""
-    if not (count := nvidia_gpus()):
+    if not (count := _pci.nvidia_gpus()):
         return "The PCI bus shows no NVIDIA GPU either. Use another machine, or hardware='auto'."
     found = f"The PCI bus shows {count} from NVIDIA, but"
     if not built_with_cuda:

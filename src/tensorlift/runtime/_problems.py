@@ -10,6 +10,7 @@ from importlib import metadata
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
+from tensorlift import _pci
 from tensorlift._records.base import Record
 from tensorlift.runtime import _machine
 from tensorlift.runtime._job import Job
@@ -68,7 +69,7 @@ def of_keras(backend: str) -> Iterator[Problem]:
 
 
 def of_hardware(gpus: int, built_with_cuda: bool, drives_tpus: bool) -> Iterator[Problem]:
-    if not gpus and _machine.nvidia_gpus():
+    if not gpus and _pci.nvidia_gpus():
         yield Problem("TensorFlow finds no GPU.", _machine.why_no_gpu(built_with_cuda))
     if (chip := _address.local_chip()) and not drives_tpus:
         install = "In an environment with no other TensorFlow, pip install 'tensorlift[tpu]'. "

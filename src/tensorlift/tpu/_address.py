@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
+from tensorlift import _pci
 from tensorlift._errors import InputError
 from tensorlift.tpu._chips import CHIPS, Chip
 
 LOCAL, GRPC, PORT = "local", "grpc://", 8470
 # The first three are in TensorFlow's order.
 VARIABLES = ("KUBE_GOOGLE_CLOUD_TPU_ENDPOINTS", "TPU_NAME", "TPU_CONFIG", "COLAB_TPU_ADDR")
-BUS = Path("/sys/bus/pci/devices")
 
-_GOOGLE = 0x1AE0
-_DEVICES = {0x5E: "v4", 0x62: "v5p", 0x63: "v5e", 0x6F: "v6e", 0x76: "v7x"}
-_V2_OR_V3, _SUBSYSTEMS = 0x27, {0x4E: "v2", 0x4F: "v3"}
 _NAME = re.compile(r"(?:projects/([\w.:-]+)/locations/([\w-]+)/nodes/)?([\w-]+)", re.ASCII)
 _WORKER = re.compile(rf"(?:{GRPC})?(\w[\w-]{{0,62}}(?:\.[\w-]{{1,63}})*)(?::(\d{{1,5}}))?/?", re.A)
 
@@ -65,19 +60,7 @@ def local_chip() -> Chip | None:
 
 def local_chips() -> list[Chip]:
     """One for each PCI device."""
-    found = []
-    for device in sorted(BUS.glob("*")):
-        with contextlib.suppress(OSError, ValueError, KeyError):  # Something else.
-            if _id(device / "vendor") == _GOOGLE:
-                if (kind := _id(device / "device")) == _V2_OR_V3:
-                    found.append(CHIPS[_SUBSYSTEMS[_id(device / "subsystem_device")]])
-                else:
-                    found.append(CHIPS[_DEVICES[kind]])
-    return found
-
-
-def _id(file: Path) -> int:
-    return int(file.read_text(), 16)
+    return [CHIPS[name] for name in _pci.tpus()]
 
 
 def _parse(text: str, source: str) -> Address:
