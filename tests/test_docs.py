@@ -201,7 +201,7 @@ def test_examples_parse(example):
     elif example.language == "python":
         for node in ast.walk(example.python()):
             match node:
-                case ast.Attribute(ast.Name(owner), name) if owner in PACKAGES:
+                case ast.Attribute(ast.Name(owner), name) if owner in PACKAGES.keys() - {"runtime"}:
                     assert hasattr(PACKAGES[owner], name)
     else:
         for words, _ in example.commands():

@@ -15,8 +15,8 @@ EXAMPLE = str(Path(__file__).parents[2] / "examples" / "train.py")
 LAUNCH = ["-m", "tensorlift", "launch", "--workers", "2"]
 
 
-def train(folder, *before, after=()):
-    command = [sys.executable, *before, EXAMPLE, str(folder), *after]
+def train(folder, *options):
+    command = [sys.executable, EXAMPLE, str(folder), *options]
     result = subprocess.run(command, capture_output=True, text=True, timeout=500)
     assert result.returncode == 0, result.stderr[-3000:]
     return result
@@ -43,12 +43,15 @@ def test_one_seed_gives_the_same_bits(on_one_cpu, tmp_path):
 
 
 def test_two_virtual_devices(on_one_cpu, tmp_path):
-    assert "MirroredStrategy with 2" in train(tmp_path, after=["--virtual-devices", "2"]).stdout
+    assert "MirroredStrategy with 2" in train(tmp_path, "--virtual-devices", "2").stdout
     np.testing.assert_allclose(weights(tmp_path), on_one_cpu, atol=1e-5, rtol=0)
 
 
-def test_two_workers_of_which_one_is_killed_half_way(on_one_cpu, tmp_path):
-    command = [sys.executable, *LAUNCH, "--max-restarts", "1", EXAMPLE, str(tmp_path)]
+@pytest.mark.parametrize("where", [[], ["--ray"]], ids=["here", "on Ray"])
+def test_two_workers_of_which_one_is_killed_half_way(on_one_cpu, tmp_path, where):
+    if where:
+        pytest.importorskip("ray")
+    command = [sys.executable, *LAUNCH, *where, "--max-restarts", "1", EXAMPLE, str(tmp_path)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(command, **pipes) as process:
         seen = ""
@@ -60,12 +63,7 @@ def test_two_workers_of_which_one_is_killed_half_way(on_one_cpu, tmp_path):
         rest = process.stdout.read()
     assert process.returncode == 0, seen + rest
     resumed = rest.partition("Worker 1 was killed by SIGKILL. Restart 1 of 1")[2]
+    assert "[1] Task: worker 1 from TF_CONFIG" in resumed
     assert "Epoch 4/4" in resumed
     assert "Epoch 1/4" not in resumed
-    np.testing.assert_allclose(weights(tmp_path), on_one_cpu, atol=1e-5, rtol=0)
-
-
-def test_a_local_ray(on_one_cpu, tmp_path):
-    pytest.importorskip("ray")
-    assert "[1] Task: worker 1 from TF_CONFIG" in train(tmp_path, *LAUNCH, "--ray").stdout
     np.testing.assert_allclose(weights(tmp_path), on_one_cpu, atol=1e-5, rtol=0)

@@ -47,7 +47,7 @@ def on_ray(
         _ray.connected(address, spare_cpus=workers, runtime_env=runtime_env) as ray,
         tempfile.TemporaryDirectory(prefix="tensorlift-") as scratch,
     ):
-        from ray.train import RunConfig, ScalingConfig
+        from ray.train import RunConfig, ScalingConfig, TrainingFailedError
         from ray.train.tensorflow import TensorflowTrainer
         from ray.util.queue import Queue
 
@@ -68,7 +68,7 @@ def on_ray(
             with _relaying(events, sink, progress) as failures:
                 try:
                     trainer.fit()
-                except RuntimeError as error:  # What Ray Train's errors derive from.
+                except TrainingFailedError as error:
                     lost = Failure(None, None, tuple(str(error).strip().splitlines()[-10:]))
                 else:
                     return None
