@@ -15,8 +15,8 @@ _CONTEXT.set_forkserver_preload(["tensorflow", "keras", "pytest"])
 _PATIENCE = 240
 
 
-def fresh(*roles):
-    """One process, or one for each role with a TF_CONFIG. Each may exit with 0, or return."""
+def fresh(*roles, exits=None):
+    """One process, or one for each role with a TF_CONFIG. Each must exit with 0, or as listed."""
 
     def decorate(body):
         @functools.wraps(body)
@@ -40,7 +40,7 @@ def fresh(*roles):
                 for child in children:
                     child.join(_PATIENCE)
                 assert errors.empty(), errors.get()
-                assert [child.exitcode for child in children] == [0] * len(children)
+                assert [child.exitcode for child in children] == (exits or [0] * len(children))
 
         return test
 

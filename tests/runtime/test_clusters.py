@@ -5,15 +5,14 @@ import os
 import signal
 import time
 
-import keras
-import numpy as np
 import pytest
 import tensorflow as tf
 from runtime.fresh import fresh
 
 import tensorlift
 from tensorlift import PeerError
-from tensorlift.runtime import _keras, _trial
+from tensorlift.runtime import _peers, _strategies, _trial
+from tensorlift.runtime._schedulers import find_job
 
 
 def wait_for(path):
@@ -65,6 +64,25 @@ def test_a_peer_that_never_starts_is_named():
             tensorlift.setup(timeout=1)
 
 
+def lose_a_peer_after_the_roll_call(lost):
+    _strategies._LEAST_START, _strategies._LAST_RESORT = 0, 15 if lost == 0 else 0
+    found = _peers.roll_call(find_job(), "no GPU", [], 120)
+    if found[0].index != lost:
+        _peers.roll_call = lambda *_: found
+        with pytest.raises(PeerError, match="lost while the cluster started"):
+            tensorlift.setup(timeout=1)
+
+
+@fresh("worker", "worker")
+def test_a_leader_that_is_lost_as_the_cluster_starts_gives_an_error():
+    lose_a_peer_after_the_roll_call(0)
+
+
+@fresh("worker", "worker", exits=[1, 0])
+def test_a_leader_that_loses_a_worker_as_the_cluster_starts_exits():
+    lose_a_peer_after_the_roll_call(1)
+
+
 @pytest.mark.parametrize("at", ["barrier", "variable", "all-reduce"])
 @fresh("worker", "worker")
 def test_a_peer_that_sticks_gives_an_error(at, tmp_path):
@@ -87,64 +105,3 @@ def test_a_peer_that_sticks_gives_an_error(at, tmp_path):
                 runtime.strategy.reduce("SUM", runtime.strategy.run(lambda: tf.ones([])), None)
     finally:
         (tmp_path / "done").touch()
-
-
-@fresh("worker", "worker")
-def test_keras_still_has_the_faults_that_are_mended():
-    """When this fails, Keras has fixed one. Its mend can go once older versions are dropped."""
-    strategy = tf.distribute.MultiWorkerMirroredStrategy()
-    assert _keras.faults(strategy) == {"logs", "build"}
-    _keras.mend(strategy, 0, lambda: None)
-    assert _keras.faults(strategy) == set()
-
-
-@fresh("worker", "worker")
-def test_keras_is_left_alone_where_it_has_no_fault():
-    module, trainer = _keras._trainer()
-    sound = module.reduce_per_replica = lambda values, strategy, reduction: values
-    builder = trainer._maybe_symbolic_build
-    tensorlift.setup(timeout=120).barrier()
-    assert module.reduce_per_replica is sound
-    assert trainer._maybe_symbolic_build is not builder
-
-
-@fresh("worker", "worker")
-def test_keras_takes_arrays_and_uneven_batches_and_the_chief_may_save_alone(tmp_path):
-    runtime = tensorlift.setup(seed=0, timeout=60)
-    x = np.random.rand(21, 3).astype("float32")
-    y = x.sum(1)
-
-    def build():
-        normalise = keras.layers.BatchNormalization(synchronized=True)
-        layers = [keras.Input([3]), keras.layers.Dense(4), normalise]
-        model = keras.Sequential([*layers, keras.layers.Dense(1)])
-        model.compile("adam", "mse", metrics=["mae"])
-        return model
-
-    with runtime.scope():
-        model = build()
-    history = model.fit(x, y, batch_size=8, epochs=2, validation_split=0.2, verbose=0).history
-    assert np.isfinite(history["loss"] + history["val_mae"]).all()
-    scores = model.evaluate(x, y, batch_size=10, verbose=0)  # One worker's last batch is empty.
-    answers = model.predict(x, batch_size=10, verbose=0)
-    if runtime.is_chief:
-        model.save(tmp_path / "model.keras")
-        model.export(tmp_path / "exported", verbose=False)
-    runtime.barrier()
-    assert sorted(os.listdir(tmp_path)) == ["exported", "model.keras"]
-    alone = keras.saving.load_model(tmp_path / "model.keras")
-    np.testing.assert_allclose(scores, alone.evaluate(x, y, verbose=0), rtol=1e-5)
-    np.testing.assert_allclose(answers, alone(x), atol=1e-5)
-    runtime.barrier()
-
-
-def test_a_save_that_fails_leaves_the_earlier_file(tmp_path):
-    def save(_, path, overwrite):
-        with open(path, "w") as file:
-            file.write("half")
-        raise OSError("full")
-
-    (tmp_path / "model.keras").write_text("whole")
-    with pytest.raises(OSError, match="full"):
-        _keras._saving_whole(save, 1)(None, tmp_path / "model.keras")
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["whole"]

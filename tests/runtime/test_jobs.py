@@ -126,7 +126,8 @@ def call_roll(*workers, timeout=30):
 
     def one(index, listed, devices="no GPU"):
         try:
-            return _peers.roll_call(Job("test", {"worker": listed}, index=index), devices, timeout)
+            job = Job("test", {"worker": listed}, index=index)
+            return _peers.roll_call(job, devices, [], timeout)[0]
         except PeerError as error:
             return str(error)
 
@@ -157,6 +158,16 @@ def test_workers_with_different_devices_are_refused(addresses):
 def test_workers_with_different_clusters_are_refused(addresses):
     for error in call_roll((0, addresses[:2]), (1, addresses)):
         assert "different lists" in error
+
+
+@pytest.mark.parametrize(("gpus", "crowded"), [("01", False), ("00", True)])
+def test_the_roll_call_notices_workers_on_one_gpu(addresses, gpus, crowded):
+    def one(index):
+        job = Job("test", {"worker": addresses[:2]}, index=index)
+        return _peers.roll_call(job, "1 GPU", [gpus[index]], 30)[1]
+
+    with ThreadPoolExecutor() as pool:
+        assert list(pool.map(one, range(2))) == [crowded] * 2
 
 
 def test_a_health_probe_does_not_disturb_the_roll_call(addresses):

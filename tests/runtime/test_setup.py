@@ -21,7 +21,7 @@ from typer.testing import CliRunner
 import tensorlift
 from tensorlift import InputError, _pci
 from tensorlift._cli import build
-from tensorlift.runtime import Job, _choice, _machine, _options, _problems, _settings
+from tensorlift.runtime import Job, _choice, _machine, _options, _problems, _settings, _strategies
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def test_every_option_takes_effect_and_the_same_call_is_harmless():
     assert all(tf.data.Dataset.range(2).map(lambda _: tf.executing_eagerly()))
     assert tensorlift.setup(**given) is runtime
     assert draws() == first
-    tensorlift.setup(**given | {"seed": 4})
+    assert tensorlift.setup(seed=4).replicas == 3
     assert not set(draws()) & set(first)
 
 
@@ -153,25 +153,33 @@ def test_a_tpu_that_tensorflow_cannot_drive_is_passed_over_and_reported():
     assert "There is a TPU v5e, which this build of TensorFlow cannot drive" in result.stdout
 
 
-@pytest.fixture
-def four_gpus(monkeypatch):
+@fresh()
+def test_gpus_are_chosen_shared_out_and_configured():
+    """TensorFlow's own checks see four GPUs. No op may run, since they are only names."""
+    from tensorflow.python.eager import context  # noqa: TID251
+
     gpus = [tf.config.PhysicalDevice(f"/physical_device:GPU:{i}", "GPU") for i in range(4)]
-    for name in ("list_physical_devices", "get_visible_devices"):
-        monkeypatch.setattr(tf.config, name, lambda kind: gpus * (kind == "GPU"))
-    return gpus
+    devices, state = tf.config.list_physical_devices("CPU") + gpus, context.context()
 
-
-def test_gpus_are_chosen_and_shared_out_among_local_workers(four_gpus):
-    def choose(job=None, **given):
-        choice = _choice.choose(_options.check(**given), job or Job())
-        return choice.hardware, [four_gpus.index(gpu) for gpu in choice.gpus]
+    def apply(job=None, **given):
+        state._physical_devices, state._visible_device_list = list(devices), list(devices)
+        state._memory_growth_map, state._virtual_device_map = dict.fromkeys(gpus), {}
+        options = _options.check(**given)
+        choice = _choice.choose(options, job or Job())
+        _settings.apply_early(options, choice)
+        visible = [gpus.index(gpu) for gpu in tf.config.get_visible_devices("GPU")]
+        return choice.hardware, visible, _strategies._device_count(choice)
 
     second = Job("Slurm", {"worker": ("a:1", "a:2")}, index=1, local_rank=1, local_workers=2)
-    assert choose() == ("gpu", [0, 1, 2, 3])
-    assert choose(visible_devices=[3, 1]) == ("gpu", [3, 1])
-    assert choose(visible_devices=[]) == choose(hardware="cpu") == ("cpu", [])
-    assert choose(second) == ("cluster", [2, 3])
-    assert choose(Job("TF_CONFIG", {"worker": ("a:1",)}, role="evaluator"))[0] == "gpu"
+    assert apply() == ("gpu", [0, 1, 2, 3], 4)
+    assert apply(visible_devices=[]) == apply(hardware="cpu") == ("cpu", [], 1)
+    assert apply(virtual_devices=2) == ("cpu", [], 2)
+    assert apply(visible_devices=2, virtual_devices=[512] * 3) == ("gpu", [2], 3)
+    assert apply(second) == ("cluster", [2, 3], 2)
+    assert apply(second, visible_devices=[0, 1]) == ("cluster", [0, 1], 2)
+    assert apply(Job("TF_CONFIG", {"worker": ("a:1",)}, role="evaluator"))[0] == "gpu"
+    assert apply(visible_devices=[3, 1], memory_growth=True) == ("gpu", [3, 1], 2)
+    assert tf.config.experimental.get_memory_growth(gpus[3])
 
 
 @pytest.mark.parametrize(("oldest", "policy"), [((8, 0), "bfloat16"), ((7, 5), "float16")])

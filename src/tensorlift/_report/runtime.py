@@ -44,6 +44,8 @@ def show_launch(launch: Launch) -> Iterator[RenderableType]:
     if launch.passed:
         yield plain(f"Every worker ended well{after}.", "green")
         return
-    failure = launch.failures[-1]
-    yield plain(f"\n{failure.describe()}{after}, so all were stopped.", "red")
-    yield from (plain(f"  {line}") for line in failure.output)
+    # The first is likely the cause, and the last is why restarting did not help.
+    first, *later = launch.failures
+    for failure, when in [(first, ""), *((last, after) for last in later[-1:])]:
+        yield plain(f"\n{failure.describe()}{when}, so all were stopped.", "red")
+        yield from (plain(f"  {line}") for line in failure.output)

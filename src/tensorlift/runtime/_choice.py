@@ -80,16 +80,14 @@ def _gpus(options: Options, job: Job) -> tuple[Any, ...]:
     if isinstance(options.virtual_devices, int):
         return ()
     if options.visible_devices is None:
+        # Workers that see the same GPUs each take their share. With too few, they all use them.
         gpus = tf.config.get_visible_devices("GPU")
-    elif absent := [index for index in options.visible_devices if index >= len(present)]:
+        share = len(gpus) // job.local_workers
+        return tuple(gpus[job.local_rank * share :][:share] if share else gpus)
+    if absent := [index for index in options.visible_devices if index >= len(present)]:
         found = f"TensorFlow numbers its GPUs 0 to {len(present) - 1}." if present else _why_none()
         raise InputError(f"visible_devices names GPU {absent[0]}, but {found}")
-    else:
-        gpus = [present[index] for index in options.visible_devices]
-    # Workers that see the same GPUs each take their share. With too few, they all use them.
-    if share := len(gpus) // job.local_workers:
-        return tuple(gpus[job.local_rank * share :][:share])
-    return tuple(gpus)
+    return tuple(present[index] for index in options.visible_devices)
 
 
 def _why_none() -> str:

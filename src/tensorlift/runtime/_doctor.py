@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from tensorlift._environment import core_count, import_tensorflow, is_installed
-from tensorlift._errors import InputError
+from tensorlift._errors import InputError, PeerError
 from tensorlift._records.base import Record
 from tensorlift.runtime import _machine, _options, _problems
 from tensorlift.runtime._job import Job
@@ -79,8 +79,11 @@ def diagnose(*, test: bool, timeout: float | None, progress: Callable[[str], Non
             hardware, reason = choice.hardware, choice.reason
         if readable and test:
             progress(f"Testing the {hardware}")
-            with setup(timeout=timeout) as runtime:
-                trial = Trial(*_trial.run(runtime))
+            try:
+                with setup(timeout=timeout) as runtime:
+                    trial = Trial(*_trial.run(runtime))
+            except (InputError, PeerError) as error:
+                problems.append(Problem(f"The {hardware} cannot be set up.", str(error)))
     passed = not problems and (trial is None or trial.passed)
     return Diagnosis(
         passed, versions, tuple(devices), job, hardware, reason, tuple(problems), trial
@@ -98,7 +101,7 @@ def _load_tensorflow(progress: Callable[[str], None]) -> Problem | None:
             import keras  # noqa: F401
     except Exception as error:
         cause = f"TensorFlow or Keras cannot be imported: {error!r}"[:500]
-        return Problem(cause, f"In a new environment, {install}")
+        return Problem(cause, f"Check KERAS_BACKEND, or in a new environment {install}")
     return None
 
 

@@ -102,9 +102,14 @@ def _logs(count: int, folder: str | None, stdout: BinaryIO) -> Iterator[Sink]:
         stderr = stack.enter_context(open(2, "wb", buffering=0, closefd=False))
         files = []
         if folder:
-            Path(folder).mkdir(parents=True, exist_ok=True)
-            paths = (Path(folder, f"worker-{rank}.log") for rank in range(count))
-            files = [stack.enter_context(path.open("ab", buffering=0)) for path in paths]
+            try:
+                Path(folder).mkdir(parents=True, exist_ok=True)
+                paths = (Path(folder, f"worker-{rank}.log") for rank in range(count))
+                files = [stack.enter_context(path.open("ab", buffering=0)) for path in paths]
+            except OSError as error:
+                raise InputError(
+                    f"Cannot keep logs in {folder!r}: {error.strerror}. Give another --log-dir."
+                ) from error
 
         def write(rank: int, is_error: bool, line: bytes) -> None:
             line = line.rstrip(b"\r\n").rpartition(b"\r")[2] + b"\n"  # A progress bar's last state.

@@ -70,6 +70,10 @@ def on_ray(
                     trainer.fit()
                 except TrainingFailedError as error:
                     lost = Failure(None, None, tuple(str(error).strip().splitlines()[-10:]))
+                except SystemExit as error:
+                    if error.code in (0, 1):  # How Ray Train answers Ctrl-C.
+                        raise KeyboardInterrupt from error
+                    raise
                 else:
                     return None
             return failures[0] if failures else lost

@@ -12,7 +12,7 @@ import json
 import selectors
 import socket
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tensorlift._errors import PeerError
@@ -32,14 +32,15 @@ _LONGEST_LINE = 1 << 22
 _REMEDY = "See that task's log, check that the hosts reach each other, or raise timeout."
 
 
-def roll_call(job: Job, devices: str, timeout: float) -> Job:
+def roll_call(job: Job, devices: str, claims: Sequence[str], timeout: float) -> tuple[Job, bool]:
     """Return once every worker is here, with the addresses that the scheduler did not give.
 
-    `devices` says what this one trains on, which must be the same everywhere.
+    `devices` says what this one trains on, which must be the same everywhere. `claims` names its
+    GPUs, and the second result is whether two workers have named the same one.
     """
     roster = trainers(job)
     first = next(iter(roster))
-    card = {"roster": list(roster.values()), "devices": devices}
+    card = {"roster": list(roster.values()), "devices": devices, "claims": claims}
     if (job.role, job.index) == first:
         verdict = _call_roll(roster, card, timeout)
     else:
@@ -51,7 +52,7 @@ def roll_call(job: Job, devices: str, timeout: float) -> Job:
         role: tuple(next(addresses) for _ in job.cluster[role])
         for role in dict.fromkeys(role for role, _ in roster)
     }
-    return dataclasses.replace(job, cluster={**job.cluster, **found})
+    return dataclasses.replace(job, cluster={**job.cluster, **found}), verdict["crowded"]
 
 
 def _call_roll(roster: Mapping[_Task, str], card: Mapping[str, Any], timeout: float) -> Any:
@@ -97,7 +98,9 @@ def _judge(
         if found["devices"] != card["devices"]:
             cause = f"{describe(task)} has {found['devices']} and {first} has {card['devices']}"
             return {"error": f"The workers differ: {cause}. Even them out with visible_devices."}
-    return {"addresses": [card["roster"][0], *(found["address"] for found in cards.values())]}
+    claims = [claim for found in (card, *cards.values()) for claim in found["claims"]]
+    addresses = [card["roster"][0], *(found["address"] for found in cards.values())]
+    return {"addresses": addresses, "crowded": len(set(claims)) < len(claims)}
 
 
 def _answer(

@@ -104,8 +104,8 @@ class Runtime:
 _open: list[Runtime] = []  # Those made since a TPU was last shut down.
 
 
-def current() -> Runtime | None:
-    return _open[-1] if _open else None
+def current(hardware: str | None = None) -> Runtime | None:
+    return next((r for r in reversed(_open) if hardware in (None, r.hardware)), None)
 
 
 def make_current(runtime: Runtime) -> Runtime:

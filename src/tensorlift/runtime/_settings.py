@@ -12,8 +12,7 @@ import numpy as np
 from tensorlift._errors import InputError
 from tensorlift.runtime import _keras
 from tensorlift.runtime._choice import Choice
-from tensorlift.runtime._job import Job
-from tensorlift.runtime._options import AUTO, CLUSTER, CPU, OFF, TPU, Options
+from tensorlift.runtime._options import AUTO, CPU, OFF, TPU, Options
 from tensorlift.runtime._tensorflow import has_seed, has_started, tf
 
 _FIRST_WITH_BFLOAT16 = (8, 0)  # CUDA's compute capability.
@@ -24,10 +23,10 @@ class _Change(NamedTuple):
     make: Callable[[], None]
 
 
-def apply_early(options: Options, choice: Choice, job: Job) -> None:
+def apply_early(options: Options, choice: Choice) -> None:
     """Devices and threads. If it is too late for one of them, nothing is changed."""
     _check(options, choice)
-    changes = list(_changes(options, choice, job))
+    changes = list(_changes(options, choice))
     if changes and has_started():
         raise too_late(*dict.fromkeys(change.setting for change in changes))
     for change in changes:
@@ -60,12 +59,12 @@ def _check(options: Options, choice: Choice) -> None:
         raise InputError("A TPU runs only compiled steps. For eager=True, pass hardware='cpu'.")
 
 
-def _changes(options: Options, choice: Choice, job: Job) -> Iterator[_Change]:
+def _changes(options: Options, choice: Choice) -> Iterator[_Change]:
     config, partial = tf.config, functools.partial
     # Hiding GPUs from a CPU strategy is a courtesy, and no reason to refuse a late call.
     courtesy = not choice.gpus and options.visible_devices is None and has_started()
     if config.get_visible_devices("GPU") != list(choice.gpus) and not courtesy:
-        yield _Change("visible_devices", partial(config.set_visible_devices, choice.gpus, "GPU"))
+        yield _Change("visible_devices", partial(config.set_visible_devices, [*choice.gpus], "GPU"))
 
     parts = options.virtual_devices
     if isinstance(parts, tuple):
@@ -80,8 +79,6 @@ def _changes(options: Options, choice: Choice, job: Job) -> Iterator[_Change]:
         yield _Change("virtual_devices", make)
 
     growth = options.memory_growth
-    if growth is None and is_crowded(choice, job) and not parts:
-        growth = True  # Or the first worker would take all of the memory.
     for gpu in choice.gpus if growth is not None else ():
         if bool(config.experimental.get_memory_growth(gpu)) != growth:
             make = partial(config.experimental.set_memory_growth, gpu, growth)
@@ -94,12 +91,6 @@ def _changes(options: Options, choice: Choice, job: Job) -> Iterator[_Change]:
     ):
         if options.threads and get() != options.threads:
             yield _Change("threads", partial(put, options.threads))
-
-
-def is_crowded(choice: Choice, job: Job) -> bool:
-    """Whether other workers may be using the same GPUs."""
-    present = len(tf.config.list_physical_devices("GPU"))
-    return choice.hardware == CLUSTER and 0 < present < job.local_workers
 
 
 def apply_late(options: Options, choice: Choice) -> None:

@@ -11,7 +11,7 @@ from tensorlift._environment import import_tensorflow
 from tensorlift._errors import InputError
 from tensorlift.runtime import _logs, _options
 from tensorlift.runtime._job import PARAMETER_SERVER, Job, trainers
-from tensorlift.runtime._options import CLUSTER, CPU, GPU, TPU, Options
+from tensorlift.runtime._options import AUTO, CLUSTER, CPU, GPU, TPU, Options
 from tensorlift.runtime._runtime import Runtime, current, make_current
 from tensorlift.runtime._schedulers import find_job
 from tensorlift.tpu import _system
@@ -78,27 +78,26 @@ def setup(
     if previous and options == _last_options:
         job, choice = previous.job, _choice.as_it_is(previous.hardware, previous.reason)
     else:
-        job, choice = _job_and_choice(options, previous)
-        _settings.apply_early(options, choice, job)
-        strategy, job = _strategy(options, choice, job, previous)
+        job, choice = _job_and_choice(options)
+        _settings.apply_early(options, choice)
+        strategy, job = _strategy(options, choice, job)
         timeout = options.timeout or _PEER_TIMEOUT
         summary = _summary(options)
         previous = Runtime(
             strategy, choice.hardware, choice.reason, job, _timeout=timeout, _summary=summary
         )
-        if previous.workers > 1:
-            _keras.mend(strategy, previous.rank, previous.barrier)
+        _keras.mend(strategy, previous.workers, previous.rank, previous.barrier)
     _settings.apply_late(options, choice)
     _last_options = options
     return make_current(previous)
 
 
-def _job_and_choice(options: Options, previous: Runtime | None) -> tuple[Job, Choice]:
+def _job_and_choice(options: Options) -> tuple[Job, Choice]:
     from tensorlift.runtime import _choice
 
-    if previous and previous.hardware == CLUSTER and options.hardware in ("auto", CLUSTER):
+    if (joined := current(CLUSTER)) and options.hardware in (AUTO, CLUSTER):
         if options.visible_devices is None:  # This worker's share of the GPUs was taken already.
-            return previous.job, _choice.as_it_is(CLUSTER, previous.reason)
+            return joined.job, _choice.as_it_is(CLUSTER, joined.reason)
     try:
         job = find_job()
     except InputError:
@@ -114,17 +113,15 @@ def _job_and_choice(options: Options, previous: Runtime | None) -> tuple[Job, Ch
     return job, choice
 
 
-def _strategy(
-    options: Options, choice: Choice, job: Job, previous: Runtime | None
-) -> tuple[Any, Job]:
+def _strategy(options: Options, choice: Choice, job: Job) -> tuple[Any, Job]:
     from tensorlift.runtime import _settings, _strategies, _tensorflow
 
     if choice.hardware == TPU:
         return _system.strategy(options.tpu, timeout=options.timeout or _TPU_TIMEOUT), job
     if choice.hardware != CLUSTER:
-        return _strategies.local(options, choice), job
-    if previous and previous.hardware == CLUSTER:  # A process joins a cluster once.
-        return previous.strategy, previous.job
+        return _strategies.local(choice), job
+    if joined := current(CLUSTER):  # A process joins a cluster once.
+        return joined.strategy, joined.job
     if _tensorflow.has_started():
         raise _settings.too_late("up the cluster")
     timeout = options.timeout or _PEER_TIMEOUT

@@ -3,49 +3,59 @@
 from __future__ import annotations
 
 import contextlib
+import faulthandler
 import os
 import signal
+import socket
 import threading
 import time
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from tensorlift._errors import PeerError
-from tensorlift.runtime import _peers, _settings
+from tensorlift.runtime import _peers
 from tensorlift.runtime._choice import Choice
 from tensorlift.runtime._job import CHIEF, PARAMETER_SERVER, WORKER, Job, split_address, tasks
 from tensorlift.runtime._options import Options
 from tensorlift.runtime._tensorflow import limit_waits, tf
 
 _LEAST_START = 60.0  # Seconds for TensorFlow's servers to find each other, after the roll call.
+_LAST_RESORT = 15.0  # Seconds more, in which the other workers raise by themselves.
 _NO_PROXY = ("no_grpc_proxy", "no_proxy")  # gRPC reads the first that is set.
 _PAUSE, _SILENT_PROBES = 0.2, 10
 
 
-def local(options: Options, choice: Choice) -> Any:
+def local(choice: Choice) -> Any:
     kind = "GPU" if choice.gpus else "CPU"
-    devices = [f"/{kind}:{index}" for index in range(_device_count(options, choice))]
+    devices = [f"/{kind}:{index}" for index in range(_device_count(choice))]
     if len(devices) == 1:
         return tf.distribute.OneDeviceStrategy(devices[0])
     return tf.distribute.MirroredStrategy(devices)
 
 
 def multi_worker(options: Options, choice: Choice, job: Job, timeout: float) -> tuple[Any, Job]:
-    count = _device_count(options, choice)
-    job = _peers.roll_call(job, f"{count} GPUs" if choice.gpus else "no GPU", timeout)
+    count = _device_count(choice)
+    place = f"{socket.gethostname()} {os.environ.get('CUDA_VISIBLE_DEVICES')}"
+    claims = [f"{place} {gpu.name}" for gpu in choice.gpus if job.local_workers > 1]
+    devices = f"{count} GPUs" if choice.gpus else "no GPU"
+    job, crowded = _peers.roll_call(job, devices, claims, timeout)
+    if crowded and options.memory_growth is None and not options.virtual_devices:
+        for gpu in choice.gpus:  # Or the first worker would take all of the memory.
+            tf.config.experimental.set_memory_growth(gpu, True)
     _bypass_proxies(job)
     resolver = _resolver(job, (CHIEF, WORKER), gpus=count if choice.gpus else 0)
     # NCCL needs a whole GPU for each replica.
-    whole = choice.gpus and not options.virtual_devices and not _settings.is_crowded(choice, job)
+    whole = choice.gpus and not options.virtual_devices and not crowded
     kinds = tf.distribute.experimental.CommunicationImplementation
     communication = tf.distribute.experimental.CommunicationOptions(
         timeout_seconds=timeout,
         implementation=kinds.NCCL if whole and tf.test.is_built_with_cuda() else kinds.RING,
     )
     sizes = {role: len(job.cluster[role]) for role in (CHIEF, WORKER) if role in job.cluster}
-    limit_waits(sizes, timeout, start=max(timeout, _LEAST_START))
+    start = max(timeout, _LEAST_START)
+    limit_waits(sizes, timeout, start=start)
     try:
-        with _keeping_sigterm():
+        with _keeping_sigterm(), _exiting_after(start + _LAST_RESORT):
             return tf.distribute.MultiWorkerMirroredStrategy(resolver, communication), job
     except tf.errors.OpError as error:
         raise peer_error("A worker was lost while the cluster started", error) from error
@@ -78,9 +88,19 @@ def _serve(resolver: Any, job: Job, timeout: float) -> NoReturn:
     raise SystemExit(0)
 
 
-def _device_count(options: Options, choice: Choice) -> int:
-    parts = options.virtual_devices
-    return len(parts) if isinstance(parts, tuple) else len(choice.gpus) or parts or 1
+def _device_count(choice: Choice) -> int:
+    devices = choice.gpus or tf.config.list_physical_devices("CPU")[:1]
+    return sum(len(tf.config.get_logical_device_configuration(d) or [d]) for d in devices)
+
+
+@contextlib.contextmanager
+def _exiting_after(seconds: float) -> Iterator[None]:
+    """The first worker would wait an hour for one that is lost now, and hold Python's lock."""
+    faulthandler.dump_traceback_later(seconds, exit=True, file=2)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
 
 
 def _resolver(job: Job, roles: tuple[str, ...], gpus: int | None = None) -> Any:

@@ -26,7 +26,7 @@ def has_seed() -> bool:
 def limit_waits(sizes: Mapping[str, int], timeout: float, *, start: float) -> None:
     """Bound the two waits for other workers that `CommunicationOptions` does not reach.
 
-    One is in the strategy's constructor, which holds Python's lock and would wait for an hour.
+    One is for the leader, in the strategy's constructor.
     The other is for the first value of each variable. `sizes` lists the leader's role first.
     """
     context.context().configure_coordination_service(
