@@ -134,3 +134,27 @@ def test_a_command_line_that_cannot_be_parsed_still_gives_json():
     result = launch("--workers", "0", "--json", "train.py")
     assert result.returncode == json.loads(result.stdout)["exit_code"] == 2
     assert "--workers" in json.loads(result.stdout)["error"]
+
+
+def test_a_ray_cluster_is_sent_the_current_folder(script, tmp_path):
+    pytest.importorskip("ray")
+    (tmp_path / "beside.py").write_text("VALUE = 7")
+    path = script("import beside; print(beside.VALUE, sys.argv[1], os.getcwd())")
+    with_a_cluster = """if True:
+        import subprocess, sys
+        from tensorlift import _ray
+        with _ray.connected("local", spare_cpus=1) as ray:
+            address = ray.get_runtime_context().gcs_address
+            command = [sys.executable, "-m", "tensorlift", "launch", "--ray", address]
+            sys.exit(subprocess.run([*command, *sys.argv[1:]]).returncode)
+    """
+    result = subprocess.run(
+        [sys.executable, "-c", with_a_cluster, path, "x"],
+        cwd=tmp_path,
+        env={**os.environ, "RAY_AUTH_MODE": "disabled"},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert result.returncode == 0, result.stderr
+    assert re.search(r"\[0\] 7 x (.*)", result.stdout)[1] != str(tmp_path)

@@ -34,12 +34,13 @@ def on_ray(
     """Yield a function that makes one attempt."""
     local = address == _ray.LOCAL
     config: dict[str, Any] = {"grace": grace, "env": None, "folder": None}
-    runtime_env: dict[str, Any] = {"env_vars": {"RAY_CHDIR_TO_TRIAL_DIR": "0"}}
+    runtime_env: dict[str, Any] = {}
     if local:  # The script sees what it would see without Ray.
         config |= {"env": dict(os.environ), "folder": os.getcwd()}
     else:
         script = _within_this_folder(script)
         runtime_env["working_dir"] = os.getcwd()
+    os.environ["RAY_CHDIR_TO_TRIAL_DIR"] = "0"  # The workers stay in the folder that was sent.
     config["command"] = [script, *arguments]
     progress("Starting Ray" if local else f"Joining Ray at {address}")
     import_tensorflow(for_training=True)  # Ray Train would, noisily.
