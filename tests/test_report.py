@@ -33,7 +33,8 @@ from tensorlift._planner import reasons
 from tensorlift._records.plan import Cause, Compilation, Lowering, Op, Stage, TensorSpec
 from tensorlift._records.report import OutputCheck, StageTiming
 from tensorlift._report.page.render import render
-from tensorlift._report.terminal import show_report
+from tensorlift._report.terminal import show_plan, show_report
+from tensorlift._report.text import memory
 from tensorlift._targets.serving import serving_command
 
 MARKUP = "\"'></code></title></style><img src=x onerror=window.ran=1><script>window.ran=1</script>"
@@ -211,7 +212,7 @@ def test_the_page_shows_a_conversion(browser, converted):
     assert browser.each(".box h4") == titles
     assert browser.each(".box:has(h4)", "e.querySelectorAll('.bar').length") == [2] * len(titles)
     assert browser.each(".rail", "e.offsetHeight > 0")
-    assert any("float32[1,8,8,8] 2.05 kB" in text for text in browser.each(".takes p"))
+    assert any("float32[1,8,8,8] 2 KiB" in text for text in browser.each(".takes p"))
     (text,) = browser.each("body")
     assert all(cause.reason in text and cause.remedy in text for cause in plan.causes)
     assert any("fold_padding" in row and "Kept" in row for row in browser.each("tr"))
@@ -267,6 +268,26 @@ def test_memory_is_drawn_against_the_chip(browser, converted, tmp_path):
     assert "The largest batch that fits is 5" in text
 
 
+def printed(parts):
+    console = Console(width=2000, force_terminal=False)
+    with console.capture() as captured:
+        console.print(*parts, sep="\n")
+    return captured.get()
+
+
+def test_a_chips_memory_is_in_the_unit_of_its_topology(converted):
+    plan = for_a_chip(converted[0]).plan
+    assert "4 GiB of 16 GiB" in printed(show_plan(plan))
+    assert "of 16 GiB" in render(plan)
+    assert "16 GiB of HBM" in run("tpu", "topology", "v5e-1").stdout
+
+
+def test_bytes_are_shown_to_three_digits():
+    sizes = (0, 999, 1000, 1536, (1 << 20) - 1, 95 << 30, 3 << 40)
+    shown = ["0 B", "999 B", "0.977 KiB", "1.5 KiB", "1 MiB", "95 GiB", "3 TiB"]
+    assert list(map(memory, sizes)) == shown
+
+
 def tainted(value, tail):
     """A record in which each piece of free text has `tail` at its end."""
     if isinstance(value, tuple):
@@ -302,10 +323,8 @@ def test_a_models_own_names_stay_text(browser, tmp_path):
     assert {"<img src=x>", r"<hr>\x1b[2J"} <= set(browser.each("code"))
 
 
-def test_no_text_controls_the_terminal_or_forges_a_line(converted, capsys):
-    for part in show_report(tainted(for_a_chip(converted[0]), ESCAPES)):
-        Console(width=2000, force_terminal=False).print(part)
-    lines = capsys.readouterr().out.splitlines()
+def test_no_text_controls_the_terminal_or_forges_a_line(converted):
+    lines = printed(show_report(tainted(for_a_chip(converted[0]), ESCAPES))).splitlines()
     assert any("[red]" in line for line in lines)
     assert all(line.isprintable() and not line.strip().startswith("Forged") for line in lines)
 

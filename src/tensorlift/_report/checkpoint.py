@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from rich.text import Text
 
-from tensorlift._report.text import count, many, plain, printable
+from tensorlift._report.text import many, memory, plain, printable
 
 if TYPE_CHECKING:
     from tensorlift import checkpoint
@@ -19,15 +19,20 @@ _WIDEST_PADDED = 160
 def show_listing(listing: checkpoint.Listing, *, tensors: bool = True) -> Iterator[Text]:
     yield _line(f"{listing.prefix} ({listing.format})", "bold")
     if tensors and listing.tensors:
-        rows = [(t.name, t.dtype, _shape(t.shape), _size(t.bytes)) for t in listing.tensors]
+        rows = [(t.name, t.dtype, _shape(t.shape), memory(t.bytes)) for t in listing.tensors]
         yield from _columns(("name", "type", "shape", "size"), rows, right=1)
     if listing.scopes and (len(listing.scopes) > 1 or not tensors):
         scopes = [
-            (scope.name or "(top)", f"{scope.tensors:,}", f"{scope.elements:,}", _size(scope.bytes))
+            (
+                scope.name or "(top)",
+                f"{scope.tensors:,}",
+                f"{scope.elements:,}",
+                memory(scope.bytes),
+            )
             for scope in listing.scopes
         ]
         yield from _columns(("scope", "tensors", "elements", "size"), scopes, right=3)
-    totals = f"{many(listing.elements, 'element')}, {_size(listing.bytes)}"
+    totals = f"{many(listing.elements, 'element')}, {memory(listing.bytes)}"
     yield plain(f"\n{many(len(listing.tensors), 'tensor')}, {totals}")
     yield from _notes(listing.notes)
 
@@ -112,9 +117,9 @@ def show_written(result: checkpoint.Written) -> Iterator[Text]:
     yield _lines(f"{name} dropped" for name in result.dropped)
     if len(result.sources) > 1:
         yield _lines(f"From {source}" for source in result.sources)
-    summary = f"{many(result.tensors, 'tensor')}, {_size(result.bytes)}"
+    summary = f"{many(result.tensors, 'tensor')}, {memory(result.bytes)}"
     if result.dropped:
-        summary += f"; {len(result.dropped):,} dropped, {_size(result.dropped_bytes)}"
+        summary += f"; {len(result.dropped):,} dropped, {memory(result.dropped_bytes)}"
     if result.written:
         yield _line(f"Wrote {result.destination}: {summary}.", "green")
     else:
@@ -148,10 +153,6 @@ def _notes(notes: Iterable[str]) -> Iterator[Text]:
 
 def _shape(shape: Sequence[int]) -> str:
     return f"[{','.join(map(str, shape))}]"
-
-
-def _size(size: int) -> str:
-    return count(size, "B")
 
 
 def _value(value: object) -> str:

@@ -10,7 +10,7 @@ from rich.console import RenderableType
 
 from tensorlift._records.measurement import Benchmark, Spread
 from tensorlift._records.prediction import Prediction
-from tensorlift._report.text import count, plain, table
+from tensorlift._report.text import count, memory, plain, table
 
 _WIDTH = 24
 _LETTERS = "AB"
@@ -57,7 +57,7 @@ def show_benchmark(result: Benchmark) -> Iterator[RenderableType]:
                 m.path,
                 m.engine,
                 f"{m.first_answer_seconds:.2f} s",
-                _memory(m.peak_memory_bytes),
+                memory(m.peak_memory_bytes),
             )
             for letter, m in zip(_LETTERS, result.models, strict=False)
         ),
@@ -72,7 +72,7 @@ def show_benchmark(result: Benchmark) -> Iterator[RenderableType]:
                     *(_LETTERS[m.model], str(m.batch_size), str(m.clients)),
                     _latencies(m.p50_ms, m.p90_ms, m.p99_ms),
                     _spread(m.rows_per_second, count),
-                    _memory(m.peak_memory_bytes),
+                    memory(m.peak_memory_bytes),
                     *([_spread(m.speedup, "{:.2f}x".format)] if m.speedup else []),
                 )
                 for m in result.measurements
@@ -87,7 +87,7 @@ def show_benchmark(result: Benchmark) -> Iterator[RenderableType]:
                     *(_LETTERS[run.model], str(run.batch_size), str(run.clients)),
                     _latencies(run.p50_ms, run.p90_ms, run.p99_ms),
                     count(run.samples_per_second),
-                    _memory(run.peak_memory_bytes),
+                    memory(run.peak_memory_bytes),
                     "valid" if run.valid else "invalid",
                 )
                 for run in result.scenario_runs
@@ -104,7 +104,3 @@ def _latencies(*times: float) -> str:
 
 def _spread(spread: Spread, number: Callable[[float], str]) -> str:
     return f"{number(spread.median)} ±{(spread.high - spread.low) / 2 / spread.median:.0%}"
-
-
-def _memory(size: int) -> str:
-    return count(size, "B")

@@ -20,7 +20,7 @@ from tensorlift._records.report import (
     StageChoice,
     Verification,
 )
-from tensorlift._report.text import count, first, plain, some, table, tensor
+from tensorlift._report.text import count, first, memory, plain, some, table, tensor
 
 _Signature = TypeVar("_Signature", SignaturePlan, SignatureReport, SignatureCheck, StageChoice)
 _BODIES = 6
@@ -91,7 +91,7 @@ def _case(one: Compilation) -> str:
 
 
 def _bytes(amount: int | None, form: str = "{}") -> str:
-    return "" if amount is None else form.format(count(amount, "B"))
+    return "" if amount is None else form.format(memory(amount))
 
 
 _COLUMNS, _PADDED = 3, ", padded {}"

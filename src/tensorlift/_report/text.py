@@ -46,6 +46,15 @@ def count(amount: float, unit: str = "") -> str:
     return f"{amount:.3g} T{unit}"
 
 
+def memory(size: int) -> str:
+    """Bytes in binary units, in which chips are sold and limits are stated."""
+    amount, unit = float(size), "B"
+    for larger in ("KiB", "MiB", "GiB", "TiB"):
+        if amount >= 999.5:
+            amount, unit = amount / 1024, larger
+    return f"{amount:.3g} {unit}"
+
+
 def many(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 

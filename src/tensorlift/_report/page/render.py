@@ -12,7 +12,7 @@ from markupsafe import Markup
 from tensorlift._records.plan import Plan, TensorSpec
 from tensorlift._records.report import Report
 from tensorlift._report.page.sections import sections
-from tensorlift._report.text import count, printable, tensor
+from tensorlift._report.text import count, many, memory, printable, tensor
 
 _NAME, _TEXT = 60, 700  # Characters.
 _DECADES = 6  # Of error below the tolerance that a bar spans.
@@ -31,8 +31,8 @@ def render(result: Plan | Report) -> str:
     environment.filters |= {
         "count": count,
         "duration": _duration,
-        "many": lambda number, noun: f"{number:,} {noun}{'s' * (number != 1)}",
-        "memory": _memory,
+        "many": many,
+        "memory": memory,
         "of_tolerance": _of_tolerance,
         "percent": _percent,
         "printable": printable,
@@ -63,16 +63,12 @@ def _short(text: str, limit: int = _NAME) -> str:
 def _size(spec: TensorSpec) -> str:
     """Where only the first size is open, the bytes of one row are still known."""
     if spec.bytes is not None:
-        return count(spec.bytes, "B")
+        return memory(spec.bytes)
     bits = re.search(r"\d+|bool", spec.dtype)
     if not bits or not spec.shape or None in spec.shape[1:]:
         return "bytes vary"
     element = 1 if bits[0] == "bool" else math.ceil(int(bits[0]) / 8)
-    return f"{count(element * math.prod(size or 0 for size in spec.shape[1:]), 'B')} a row"
-
-
-def _memory(size: int) -> str:
-    return f"{size / 2**20:.3g} MiB" if size < 999 << 20 else f"{size / 2**30:.4g} GiB"
+    return f"{memory(element * math.prod(size or 0 for size in spec.shape[1:]))} a row"
 
 
 def _duration(ms: float) -> str:
