@@ -4,6 +4,7 @@ import errno
 import itertools
 import json
 import os
+import re
 import shutil
 import subprocess
 
@@ -34,7 +35,7 @@ from tensorlift._records.plan import Cause, Compilation, Lowering, Op, Stage, Te
 from tensorlift._records.report import OutputCheck, StageTiming
 from tensorlift._report.page.render import render
 from tensorlift._report.terminal import show_plan, show_report
-from tensorlift._report.text import memory
+from tensorlift._report.text import count, memory
 from tensorlift._targets.serving import serving_command
 
 MARKUP = "\"'></code></title></style><img src=x onerror=window.ran=1><script>window.ran=1</script>"
@@ -280,6 +281,19 @@ def test_a_chips_memory_is_in_the_unit_of_its_topology(converted):
     assert "4 GiB of 16 GiB" in printed(show_plan(plan))
     assert "of 16 GiB" in render(plan)
     assert "16 GiB of HBM" in run("tpu", "topology", "v5e-1").stdout
+
+
+def test_the_terminal_and_the_page_count_the_work_inside_host_loops(tmp_path):
+    def row(texts):
+        return tf.map_fn(lambda t: tf.strings.to_number(t) * floats(5000), texts, tf.float32)
+
+    model = lambda text: tf.map_fn(row, text, tf.float32)  # noqa: E731
+    plan = tensorlift.plan(export(tmp_path / "m", model, spec(None, 2, dtype=tf.string)))
+    stages = plan.signatures[0].stages
+    assert len({stage.inside for stage in stages}) == 3
+    ops, flops = sum(len(stage.ops) for stage in stages), sum(stage.flops for stage in stages)
+    assert re.search(rf"host_0 +{ops} +{count(flops)} ", printed(show_plan(plan)))
+    assert re.search(rf"(?s)host_0</h4>\s*<p>{ops} ops.*?{count(flops, 'FLOPs')}", render(plan))
 
 
 def test_bytes_are_shown_to_three_digits():

@@ -20,6 +20,7 @@ from tensorlift._records.report import (
     StageChoice,
     Verification,
 )
+from tensorlift._report.facts import held_stages
 from tensorlift._report.text import count, first, memory, plain, some, table, tensor
 
 _Signature = TypeVar("_Signature", SignaturePlan, SignatureReport, SignatureCheck, StageChoice)
@@ -33,6 +34,7 @@ def show_plan(plan: Plan) -> Iterator[RenderableType]:
         # The inside of a host loop or branch is listed, indented, if it has a device stage.
         holders = (stage.inside for stage in signature.stages if stage.placement == "device")
         opened = list(dict.fromkeys(filter(None, holders)))
+        held = held_stages(signature.stages)
         share = f"{signature.device_flops_share:.1%} of FLOPs in device stages"
         yield plain(f"Stages of {names} at batch {plan.batch_size}: {share}", "bold")
         yield table(
@@ -40,8 +42,8 @@ def show_plan(plan: Plan) -> Iterator[RenderableType]:
             (
                 (
                     f"  {stage.name}" if stage.inside else stage.name,
-                    str(len(stage.ops)),
-                    count(stage.flops),
+                    str(sum(len(one.ops) for one in [stage, *held[stage.name]])),
+                    count(sum(one.flops for one in [stage, *held[stage.name]])),
                     first(map(tensor, stage.inputs), 3),
                     first(map(tensor, stage.outputs), 3),
                 )
@@ -49,6 +51,8 @@ def show_plan(plan: Plan) -> Iterator[RenderableType]:
                 if not stage.inside or stage.inside in opened[:_BODIES]
             ),
         )
+        if opened:
+            yield plain("An indented stage is in a loop or branch, and counts towards its holder.")
         if opened[_BODIES:]:
             yield plain(f"{len(opened) - _BODIES} more loops and branches hold device stages.")
         reasons: defaultdict[str, Counter[str]] = defaultdict(Counter)

@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tensorlift._records.plan import SignaturePlan, Stage, TensorSpec
+from tensorlift._report.facts import held_stages
 
 _KEPT, _KEPT_INSIDE = 8, 4  # The costliest stages of a flow. One of twice as many is not folded.
 _BODIES, _DEPTH = 6, 3  # The loops and branches that are opened in one signature.
@@ -83,9 +84,7 @@ class _Layout:
         self._within: defaultdict[str | None, list[Stage]] = defaultdict(list)
         for stage in stages:
             self._within[stage.inside].append(stage)
-        self._held: dict[str, list[Stage]] = {}
-        for stage in reversed(stages):  # A body comes after the stage that holds it.
-            self._held[stage.name] = [s for op in stage.ops for s in self._all_within(op.name)]
+        self._held = held_stages(stages)
 
     def boxes(self, inside: str | None, depth: int) -> list[Box]:
         stages, most = self._within[inside], _KEPT_INSIDE if inside else _KEPT
