@@ -1,6 +1,7 @@
 import contextlib
 import dataclasses
 import errno
+import html
 import itertools
 import json
 import os
@@ -294,6 +295,20 @@ def test_the_terminal_and_the_page_count_the_work_inside_host_loops(tmp_path):
     ops, flops = sum(len(stage.ops) for stage in stages), sum(stage.flops for stage in stages)
     assert re.search(rf"host_0 +{ops} +{count(flops)} ", printed(show_plan(plan)))
     assert re.search(rf"(?s)host_0</h4>\s*<p>{ops} ops.*?{count(flops, 'FLOPs')}", render(plan))
+
+
+def test_only_the_users_own_attributes_are_said_to_be_dropped(tmp_path):
+    module = tf.Module()
+    module.serving_default = tf.function(lambda x: -x, input_signature=[spec(2)])
+    module.__call__ = tf.function(lambda x: x, input_signature=[spec(2)])
+    for name in ("labels", "_all_variables", "keras_api", "layer-0", "non_trainable_variables"):
+        setattr(module, name, [tf.Variable(1.0)])
+    tf.saved_model.save(module, str(tmp_path / "m"), signatures=module.serving_default)
+    report = convert(tmp_path / "m")
+    assert set(report.dropped_attributes) == {"labels", "__call__", "serving_default"}
+    for view in (printed(show_report(report)), html.unescape(render(report))):
+        assert "not these Python attributes: labels, __call__." in view
+        assert "call .signatures['serving_default']." in view
 
 
 def test_bytes_are_shown_to_three_digits():

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import glob
+import itertools
+import re
 from collections.abc import Iterator
 
 from tensorlift import storage
@@ -22,6 +24,12 @@ from tensorlift._records.plan import Plan
 from tensorlift._records.report import Report, Verification
 from tensorlift._targets import gpu, serving, tpu
 from tensorlift.storage._paths import canonical
+
+# Attributes that are private, or that Keras puts on every model for its own use.
+_INTERNAL = re.compile(
+    r"_(?!_call__).*|keras_api|call_and_return_all_conditional_losses|layer(_with_weights)?-\d+"
+    r"|((non_)?trainable_)?variables|regularization_losses"
+)
 
 
 def plan(path: str, options: Options) -> Plan:
@@ -162,6 +170,7 @@ def _report(
         notes.append("TensorFlow cannot restore variables from a path with [, * or ? in it.")
     if source.other_tags:
         notes.append(f"Graphs with other tags were left out: {'; '.join(source.other_tags)}.")
+    attributes = source.model.attributes
     return Report(
         source=source.path,
         destination=destination,
@@ -170,7 +179,7 @@ def _report(
         verification=verification,
         passes=tuple(conversion.staged.simplified_by),
         dropped_passes=tuple(conversion.dropped),
-        dropped_attributes=source.model.attributes,
+        dropped_attributes=tuple(itertools.filterfalse(_INTERNAL.fullmatch, attributes)),
         uses_xla=xla,
         serving_command=serving.serving_command(destination, tags, compilers, options.threads),
         notes=tuple(notes),

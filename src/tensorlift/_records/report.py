@@ -133,7 +133,8 @@ class Report(Record):
     """The result of `convert`, which is also stored with the model.
 
     Attributes:
-        dropped_attributes: What `tf.saved_model.load` offered on the original besides signatures.
+        dropped_attributes: What `tf.saved_model.load` offered on the original besides signatures,
+            without what is private or Keras's own.
         serving_command: How to start TF Serving on the output, with any flag that it needs.
         evidence: What was run, what was only compiled, and what was not checked.
     """

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from tensorlift._records.plan import Stage
+from tensorlift._records.report import Report
+from tensorlift._report.text import some
 
 
 def held_stages(stages: Sequence[Stage]) -> dict[str, list[Stage]]:
@@ -16,3 +18,13 @@ def held_stages(stages: Sequence[Stage]) -> dict[str, list[Stage]]:
         held[stage.name] = [inner for op in stage.ops for inner in inside.get(op.name, ())]
         inside[stage.inside][:0] = [stage, *held[stage.name]]
     return held
+
+
+def attribute_notes(report: Report) -> Iterator[str]:
+    """An exporter may also offer a signature as an attribute. Only that shortcut is lost."""
+    kept = {signature.name for signature in report.signatures}
+    if shortcuts := [name for name in report.dropped_attributes if name in kept]:
+        calls = some((f".signatures[{name!r}]" for name in shortcuts), 4)
+        yield f"After tf.saved_model.load, call {calls}."
+    if lost := [name for name in report.dropped_attributes if name not in kept]:
+        yield f"The signatures are kept, but not these Python attributes: {some(lost, 12)}."

@@ -20,7 +20,7 @@ from tensorlift._records.report import (
     StageChoice,
     Verification,
 )
-from tensorlift._report.facts import held_stages
+from tensorlift._report.facts import attribute_notes, held_stages
 from tensorlift._report.text import count, first, memory, plain, some, table, tensor
 
 _Signature = TypeVar("_Signature", SignaturePlan, SignatureReport, SignatureCheck, StageChoice)
@@ -147,9 +147,7 @@ def show_report(report: Report) -> Iterator[RenderableType]:
         yield ""
         yield from _signature(names, signature)
     yield ""
-    if report.dropped_attributes:
-        dropped = some(report.dropped_attributes, 12)
-        yield plain(f"Only signatures are kept. Dropped Python attributes: {dropped}")
+    yield from map(plain, attribute_notes(report))
     yield from _notes(report.notes)
     yield from map(plain, report.evidence if report.target != "cpu" else ())
     yield plain(f"Wrote {report.destination}. To serve it:", "bold")

@@ -11,6 +11,7 @@ from markupsafe import Markup
 
 from tensorlift._records.plan import Plan, TensorSpec
 from tensorlift._records.report import Report
+from tensorlift._report.facts import attribute_notes
 from tensorlift._report.page.sections import sections
 from tensorlift._report.text import count, many, memory, printable, tensor
 
@@ -29,6 +30,7 @@ def render(result: Plan | Report) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {
+        "attribute_notes": attribute_notes,
         "count": count,
         "duration": _duration,
         "many": many,
