@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from fsspec.implementations.memory import MemoryFileSystem
-from helpers import Served, command, export, floats, spec
+from helpers import Served, command, dense_model, export, floats, spec
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from typer.testing import CliRunner
 
@@ -22,6 +22,7 @@ from tensorlift import storage
 from tensorlift._cli import build
 from tensorlift._convert.tfrecord import join_records
 from tensorlift._predict import inputs, parts
+from tensorlift._serve import choosing, racing
 
 X = floats(100, 64)
 
@@ -70,6 +71,23 @@ def test_each_form_gives_a_line_a_row_in_order(dense, tmp_path, name):
     assert (result["records"], result["errors"]) == (100, 0)
     assert_rows(dense, read(tmp_path / "out.jsonl"))
     assert {path.name for path in tmp_path.iterdir()} == {name, "out.jsonl"}
+
+
+def test_only_a_long_job_times_larger_batches(tmp_path, monkeypatch):
+    def timed(name, text):
+        picked.clear()
+        (tmp_path / name).write_text(text)
+        predict(model, tmp_path / name, "-o", tmp_path / f"{name}.out")
+        return max(picked, default=None)
+
+    model, picked, pick = dense_model(tmp_path / "m", seed=7), [], racing.Pick
+    monkeypatch.setattr(racing, "_SIZES", (1, 2))
+    for module in (racing, choosing):
+        monkeypatch.setattr(module, "Pick", lambda n, *rest: picked.append(n) or pick(n, *rest))
+    assert timed("two.jsonl", json_lines(X[:2])) == 1
+    assert timed("few.jsonl", json_lines(X[:64])) is None  # It is remembered.
+    assert timed("one request.json", json.dumps({"inputs": X.tolist()})) == 2
+    assert timed("many.jsonl", json_lines(X[:65])) is None
 
 
 def test_a_bad_record_is_an_error_with_its_source(dense, tmp_path):

@@ -26,6 +26,7 @@ from tensorlift._serve.model import pick_signature
 from tensorlift._serve.settings import Serving
 
 _SAMPLES = 4
+_FEW_ROWS = 64
 
 Answered = tuple[Part, bytes, float]  # With the chunk's share of the files.
 
@@ -68,6 +69,7 @@ def predict(
         todo = {index: group for index, group in enumerate(groups) if not kept.is_whole(index)}
         if todo:
             only = dataclasses.replace(options, signatures=(name,))
+            serving = dataclasses.replace(serving, climbs=not _is_short(groups, declared, fitter))
             job = Job(source.path, name, only, serving, _samples(groups[0], declared, fitter))
             if ray:
                 from tensorlift._predict.on_ray import answer_on_ray
@@ -118,6 +120,17 @@ def _samples(group: Group, declared: Mapping[str, Shape], fitter: Fitter) -> lis
                     yield dataclasses.replace(item, signature=None)
 
     return list(itertools.islice(fitting(), _SAMPLES))
+
+
+def _is_short(groups: Sequence[Group], declared: Mapping[str, Shape], fitter: Fitter) -> bool:
+    """Whether the whole job, with what is done of it, is only a few rows."""
+    chunks = inputs.missing(dict(enumerate(groups)), (), declared)
+    for number, item in enumerate(item for chunk in chunks for item in chunk.items):
+        with contextlib.suppress(MisfitError):
+            # A whole request may hold any number of rows.
+            if number == _FEW_ROWS or (isinstance(item, Sample) and not fitter.request(item)[1]):
+                return False
+    return True
 
 
 def _answer_here(

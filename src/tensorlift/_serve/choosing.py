@@ -123,10 +123,9 @@ class _Chooser:
             def say(form: str, stage: str = stage) -> None:
                 self._options.say(f"Trying {stage} of {name} on {form}")
 
-            insists, tolerance = self._serving.insists, self._options.allowed_error
-            StageRace(tasks[stage], self._forms, insists, tolerance, say).run(
-                stages[stage], inputs[stage]
-            )
+            tolerance = self._options.allowed_error
+            race = StageRace(tasks[stage], self._forms, self._serving, tolerance, say)
+            race.run(stages[stage], inputs[stage])
         return all(found.picks for found in stages.values())
 
     def _race_routes(
@@ -158,7 +157,9 @@ class _Chooser:
             found.picks = [race(size, arrays) for size, arrays in sorted(wanted.items())]
         else:
             found.picks = climb(
-                counts, lambda n: race(n, rows.window(counts[most], 0, min(most, n), n))
+                counts,
+                lambda n: race(n, rows.window(counts[most], 0, min(most, n), n)),
+                further=self._serving.climbs,
             )
 
     def _functions(

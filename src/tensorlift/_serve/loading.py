@@ -56,7 +56,7 @@ def load(
         )
         devices = [(device.platform, device.device_kind) for device in forms.devices]
         asked = (serving.engine, source.model.tags, list(source.model.signatures), options.threads)
-        shapes = (sizes, _shapes(source, samples))
+        shapes = (sizes, serving.climbs, _shapes(source, samples))
         memory = Memory(source.folder, tf.__version__, devices, asked, made, shapes)
 
         def find_out() -> Choices:

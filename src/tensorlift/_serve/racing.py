@@ -13,7 +13,7 @@ from tensorlift._lowering.guard import Guard
 from tensorlift._lowering.rows import MixedRowsError
 from tensorlift._serve.choices import PLAIN, STREAMS, XLA, Found, Pick
 from tensorlift._serve.forms import Form, Forms
-from tensorlift._serve.settings import JAX
+from tensorlift._serve.settings import JAX, Serving
 from tensorlift._serve.stages import disagreement, rows_of
 from tensorlift._targets.tracing import RefusedError
 
@@ -25,11 +25,13 @@ _HOPELESS = 1.75
 _SMALL = 4  # Two rows may take another kernel, and say little of more.
 
 
-def climb(wanted: Collection[int], race: Callable[[int], Pick | None]) -> list[Pick]:
-    """A pick for each wanted number of rows, and for more while those make a row cheaper."""
+def climb(
+    wanted: Collection[int], race: Callable[[int], Pick | None], *, further: bool = True
+) -> list[Pick]:
+    """A pick for each wanted number of rows, and `further` ones while they make a row cheaper."""
     picks: list[Pick] = []
     growing = True
-    for size in sorted({*wanted, *_SIZES}):
+    for size in sorted({*wanted, *(_SIZES if further else _SIZES[:1])}):
         best = min((pick.seconds / pick.size for pick in picks), default=None)
         close = any(size < 2 * other and other < 2 * size for other in wanted)
         if size in wanted or not best or (growing and not close and best * size < 2 * _LONGEST):
@@ -48,9 +50,14 @@ class StageRace:
     """Fills in a stage's picks. A form that is refused, wrong or far too slow drops out."""
 
     def __init__(
-        self, task: Task, forms: Forms, insists: bool, tolerance: float, say: Callable[[str], None]
+        self,
+        task: Task,
+        forms: Forms,
+        serving: Serving,
+        tolerance: float,
+        say: Callable[[str], None],
     ) -> None:
-        self._task, self._forms, self._insists = task, forms, insists
+        self._task, self._forms, self._serving = task, forms, serving
         self._tolerance, self._say = tolerance, say
         self._out: dict[Form, str] = {}
         self._rows: Rows | None = None
@@ -74,7 +81,7 @@ class StageRace:
             arrays = rows.window(counts[most], 0, min(most, size), size)
             return self._race(size, rows.guard(size), arrays)
 
-        found.picks = climb(counts, race)
+        found.picks = climb(counts, race, further=self._serving.climbs)
 
     def _race(self, size: int, guard: Guard, arrays: Arrays) -> Pick | None:
         try:
@@ -83,7 +90,7 @@ class StageRace:
             return None
         entrants: dict[Form, Program] = {(PLAIN, "float32"): self._task.plain}
         others = dict(self._entrants(size, guard, arrays, expected))
-        entrants = others if self._insists and others else entrants | others
+        entrants = others if self._serving.insists and others else entrants | others
         calls = [functools.partial(program, arrays) for program in entrants.values()]
         laps = timing.race(calls, BUDGET * len(calls))
         # Each round's ratio to the first is steadier than the times.
@@ -105,7 +112,7 @@ class StageRace:
             self._out[max(twins, key=times.__getitem__)] = (
                 f"it is XLA too, and was slower at {size}"
             )
-        asked = "it was asked for" if self._insists and others else "it is the fastest"
+        asked = "it was asked for" if self._serving.insists and others else "it is the fastest"
         reason = "; ".join([f"{asked} ({', '.join(results)})", *left_out])
         return Pick(size, best[0], times[best], reason, best[1])
 

@@ -14,12 +14,17 @@ MAX_PENDING = 1024
 
 @dataclass(frozen=True)
 class Serving:
-    """The arguments of `load` that `convert` does not have."""
+    """The arguments of `load` that `convert` does not have.
+
+    Attributes:
+        climbs: Whether to try larger batches than those asked for. A short job would not repay it.
+    """
 
     engine: str = AUTO
     batching: bool = True
     max_pending: int = MAX_PENDING
     retune: bool = False
+    climbs: bool = True
 
     def __post_init__(self) -> None:
         if self.engine not in ENGINES:
