@@ -298,7 +298,7 @@ def test_the_terminal_and_the_page_count_the_work_inside_host_loops(tmp_path):
 
 
 def test_only_the_users_own_attributes_are_said_to_be_dropped(tmp_path):
-    module = tf.Module()
+    module = tf.__internal__.tracking.AutoTrackable()
     module.serving_default = tf.function(lambda x: -x, input_signature=[spec(2)])
     module.__call__ = tf.function(lambda x: x, input_signature=[spec(2)])
     for name in ("labels", "_all_variables", "keras_api", "layer-0", "non_trainable_variables"):
@@ -431,7 +431,7 @@ def source(tmp_path_factory):
 @pytest.mark.parametrize(
     ("path", "message"),
     [
-        ("", "Name a file"),
+        ("", "is empty"),
         ("new/", "Name a file"),
         ("folder", "Is a directory"),
         ("notes.txt", "Pass --overwrite"),
