@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import itertools
 import time
-from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 
 from tensorlift._convert.bench import opened
 from tensorlift._convert.options import Options
@@ -17,7 +17,7 @@ from tensorlift._errors import InputError
 from tensorlift._graph.source import Source, check_safe_to_run
 from tensorlift._graph.types import Shape
 from tensorlift._predict import inputs, parts
-from tensorlift._predict.inputs import Group
+from tensorlift._predict.inputs import Chunk, Group
 from tensorlift._predict.parts import Part, Parts
 from tensorlift._predict.worker import Job, Worker, WorkersDiedError, read_image
 from tensorlift._records.prediction import Prediction
@@ -58,7 +58,7 @@ def predict(
         name = pick_signature(source.model.signatures)
         source = source.serving_only(name)
         fitter = Fitter(source.model.signatures[name])
-        declared = {key: node.attrs["shape"] for key, node in fitter.inputs.items()}
+        declared = fitter.declared
         identity = {
             "model": model_digest(source.folder),
             "tags": sorted(source.model.tags),
@@ -68,9 +68,10 @@ def predict(
         resumed = records = sum(part.records for part in kept.done.values())
         todo = {index: group for index, group in enumerate(groups) if not kept.is_whole(index)}
         if todo:
+            samples, is_short = _preview(groups, fitter)
             only = dataclasses.replace(options, signatures=(name,))
-            serving = dataclasses.replace(serving, climbs=not _is_short(groups, declared, fitter))
-            job = Job(source.path, name, only, serving, _samples(groups[0], declared, fitter))
+            serving = dataclasses.replace(serving, climbs=not is_short)
+            job = Job(source.path, name, only, serving, samples)
             if ray:
                 from tensorlift._predict.on_ray import answer_on_ray
 
@@ -111,9 +112,16 @@ def _placing_deaths(
         ) from error
 
 
-def _samples(group: Group, declared: Mapping[str, Shape], fitter: Fitter) -> list[Sample]:
+def _preview(groups: Sequence[Group], fitter: Fitter) -> tuple[list[Sample], bool]:
+    """Some samples, and whether the whole job, with what is done of it, is only a few rows."""
+    chunks = inputs.missing(dict(enumerate(groups)), (), fitter.declared)
+    first = next(chunks)
+    return _samples(first, fitter), _is_short(itertools.chain([first], chunks), fitter)
+
+
+def _samples(chunk: Chunk, fitter: Fitter) -> list[Sample]:
     def fitting() -> Iterator[Sample]:
-        for given in next(inputs.chunks(0, group, declared)).items:
+        for given in chunk.items:
             item = read_image(given) if isinstance(given, str) else given
             with contextlib.suppress(MisfitError):
                 if isinstance(item, Sample) and fitter.request(item):
@@ -122,9 +130,7 @@ def _samples(group: Group, declared: Mapping[str, Shape], fitter: Fitter) -> lis
     return list(itertools.islice(fitting(), _SAMPLES))
 
 
-def _is_short(groups: Sequence[Group], declared: Mapping[str, Shape], fitter: Fitter) -> bool:
-    """Whether the whole job, with what is done of it, is only a few rows."""
-    chunks = inputs.missing(dict(enumerate(groups)), (), declared)
+def _is_short(chunks: Iterable[Chunk], fitter: Fitter) -> bool:
     for number, item in enumerate(item for chunk in chunks for item in chunk.items):
         with contextlib.suppress(MisfitError):
             # A whole request may hold any number of rows.

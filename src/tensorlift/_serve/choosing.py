@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 
 from tensorlift._convert import timing
 from tensorlift._convert.bench import Bench
-from tensorlift._convert.requests.fit import has_batch
+from tensorlift._convert.requests.fit import declared_shapes, has_batch
 from tensorlift._convert.requests.shaping import with_rows
 from tensorlift._engines.base import Arrays, Function
 from tensorlift._graph.session import Request, Response, RunError
@@ -234,11 +234,7 @@ class _Chooser:
 
     def _row_outputs(self, name: str) -> list[str]:
         signature = self._model.signatures[name]
-        declared = zip(
-            signature.feeds, (n.attrs["shape"] for n in signature.graph.inputs), strict=True
-        )
-        shapes = dict(declared)
-        kept = list(signature.fetches)
+        shapes, kept = declared_shapes(signature), list(signature.fetches)
         for request, answer in self._bench.reference.answers(name):
             sizes = {
                 len(x)

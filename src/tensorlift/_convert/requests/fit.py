@@ -21,6 +21,7 @@ from tensorlift._graph.types import Array, Shape
 from tensorlift._graph.weights import ProtoWeight
 
 _ROWS_AT_ONCE = 32
+_IMAGE_CHANNELS = (1, 3, 4)
 
 
 class MisfitError(Exception):
@@ -32,11 +33,13 @@ class Fitter:
 
     Attributes:
         inputs: The signature's, in the order of its graph.
+        declared: The shape of each.
         defaults: For those that a request may leave out.
     """
 
     def __init__(self, signature: Signature) -> None:
         self.inputs = dict(zip(signature.feeds, signature.graph.inputs, strict=True))
+        self.declared = declared_shapes(signature)
         self.defaults = _defaults(signature, self.inputs)
 
     def request(self, sample: Sample) -> tuple[Request, bool]:
@@ -56,7 +59,7 @@ class Fitter:
             )
             if array.dtype == object:
                 _check_images(array.flat)
-            request[key] = _with_batch(array, node.attrs["shape"], sample.is_row)
+            request[key] = _with_batch(array, self.declared[key], sample.is_row)
             batched |= request[key].ndim > array.ndim
         return request, batched
 
@@ -64,7 +67,12 @@ class Fitter:
 def fit(sample: Sample, signature: Signature) -> list[Request]:
     fitter = Fitter(signature)
     request, _ = fitter.request(sample)
-    return _split(request, [fitter.inputs[key].attrs["shape"] for key in request])
+    return _split(request, [fitter.declared[key] for key in request])
+
+
+def declared_shapes(signature: Signature) -> dict[str, Shape]:
+    pairs = zip(signature.feeds, signature.graph.inputs, strict=True)
+    return {key: node.attrs["shape"] for key, node in pairs}
 
 
 def _defaults(signature: Signature, inputs: Mapping[str, Node]) -> dict[str, Array]:
@@ -81,10 +89,7 @@ def _defaults(signature: Signature, inputs: Mapping[str, Node]) -> dict[str, Arr
 
 def resized(requests: Sequence[Request], signature: Signature, batch_size: int) -> Request:
     """A request of `batch_size` rows, repeated if need be, from those shaped like the first."""
-    request = dict(requests[0])
-    shapes = dict(
-        zip(signature.feeds, (n.attrs["shape"] for n in signature.graph.inputs), strict=True)
-    )
+    request, shapes = dict(requests[0]), declared_shapes(signature)
     batched = [k for k, shape in shapes.items() if request[k].size and has_batch(shape, request[k])]
     alike = [r for r in requests if all(r[k].shape[1:] == request[k].shape[1:] for k in batched)]
     if (size := batch_size * sum(request[key][:1].nbytes for key in batched)) > MAX_BYTES:
@@ -101,8 +106,12 @@ def resized(requests: Sequence[Request], signature: Signature, batch_size: int) 
 def has_batch(declared: Shape, array: Array) -> bool:
     if declared is None:
         return array.ndim > 0
-    one_image = len(declared) == 3 and declared[1] is None and declared[2] in (1, 3, 4)
-    return declared[:1] == (None,) and not one_image and array.ndim > 0
+    return declared[:1] == (None,) and not is_one_image(declared) and array.ndim > 0
+
+
+def is_one_image(shape: tuple[int | None, ...]) -> bool:
+    """Whether this is one image of any size, and so has no batch dimension."""
+    return len(shape) == 3 and shape[:2] == (None, None) and shape[2] in _IMAGE_CHANNELS
 
 
 def as_array(value: Any, key: str, dtype: int) -> Array:
@@ -142,7 +151,7 @@ def _check_images(strings: Iterable[bytes]) -> None:
 def _pixels(data: bytes, node: Node) -> Array:
     """An image for an input of numbers: from 0 to 255, at the size that the input declares."""
     shape = node.attrs["shape"] or (None, None, 3)
-    if len(shape) not in (3, 4) or shape[-1] not in (None, 1, 3, 4):
+    if len(shape) not in (3, 4) or shape[-1] not in (None, *_IMAGE_CHANNELS):
         raise MisfitError(f"{node.name} takes no image")
     if math.prod(size or 1 for size in shape[-3:-1]) > MAX_PIXELS:
         raise MisfitError(f"{node.name} declares over {MAX_PIXELS:,} pixels")

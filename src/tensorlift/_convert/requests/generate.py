@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from tensorlift._convert.requests.fit import is_one_image
 from tensorlift._convert.requests.hints import Hints
 from tensorlift._convert.requests.values import Style, TooLargeError, Values
 from tensorlift._graph import ops, types
@@ -16,7 +17,6 @@ from tensorlift._graph.model import Model
 from tensorlift._graph.session import Request
 from tensorlift._graph.types import Array, Shape
 
-_IMAGE_CHANNELS = (1, 3, 4)
 _MAX_BAD_IDS = 4
 _SOUND = 16_000
 
@@ -44,7 +44,7 @@ class Generator:
         """Guesses to try, the likeliest first."""
         shapes = [self._shape(node, Style()) or () for node in self._inputs.values()]
         readers = [self._hints[node[0]].reader for node in self._inputs.values()]
-        images = any(shape[1:].count(None) > 1 or is_image(shape) for shape in shapes)
+        images = any(shape[1:].count(None) > 1 or is_one_image(shape) for shape in shapes)
         images |= any(reader and "channels" in reader.attrs for reader in readers)
         first = Style(size=224 if images else 32)
         given = (size for shape in self._fixed.values() for size in (shape or ())[1:2] if size)
@@ -80,7 +80,7 @@ class Generator:
         for key, node in self._inputs.items():
             shape = self._shape(node, style) or ()
             sizes = [style.size if size is None else size for size in shape]
-            if shape and shape[0] is None and not is_image(shape):
+            if shape and shape[0] is None and not is_one_image(shape):
                 sizes[0] = batch_size * style.rows
             request[key] = values.make(node[0], tuple(sizes))
         for indices, items, dense_shape in self._sparse:  # One item in each row.
@@ -135,8 +135,3 @@ class Generator:
         for key, node in self._inputs.items():
             if node.dtypes[0] in (types.INT32, types.INT64) and self._hints[node[0]].splits:
                 yield key
-
-
-def is_image(shape: tuple[int | None, ...]) -> bool:
-    """Whether this is one image of any size, and so has no batch dimension."""
-    return len(shape) == 3 and shape[:2] == (None, None) and shape[2] in _IMAGE_CHANNELS

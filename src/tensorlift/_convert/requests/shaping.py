@@ -7,8 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from tensorlift._convert.options import Options
-from tensorlift._convert.requests.fit import resized
-from tensorlift._convert.requests.generate import is_image
+from tensorlift._convert.requests.fit import is_one_image, resized
 from tensorlift._errors import InputError
 from tensorlift._graph.editor import value
 from tensorlift._graph.ir import Node
@@ -63,7 +62,7 @@ def like(signature: Signature, request: Request) -> dict[str, Shape]:
     for node in signature.graph.inputs:
         declared, actual = node.attrs["shape"], request[node.name].shape
         if declared is None or None in declared[1:]:
-            batched = actual and (declared is None or not (declared[0] or is_image(declared)))
+            batched = actual and (declared is None or not (declared[0] or is_one_image(declared)))
             shapes[node.name] = (None, *actual[1:]) if batched else actual
     return shapes
 
