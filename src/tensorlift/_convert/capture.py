@@ -114,7 +114,7 @@ def _handle(index: int, port: int, tensor: Tensor) -> Node:
     return make("VarHandleOp", dtype=tensor.dtype, shape=None, shared_name=name)
 
 
-def predict(staged: Staged, options: Options) -> None:
+def infer_sightings(staged: Staged, options: Options) -> None:
     """Set each slot's sightings where shapes decide them. No request is run."""
     lengths: Sequence[int | None] = options.length_buckets
     lengths = lengths or [None]

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import bisect
 import dataclasses
-import math
 from collections.abc import Callable, Iterator, Sequence
 
 from tensorlift._convert.options import Options
 from tensorlift._convert.staging import Decisions, Slot, Staged
 from tensorlift._graph import types
-from tensorlift._graph.ir import Graph, Tensor
+from tensorlift._graph.ir import Graph
 from tensorlift._graph.model import Model
 from tensorlift._lowering.crossing import Sizes
 from tensorlift._lowering.lower import Case
 from tensorlift._lowering.opened import shapes_within
 from tensorlift._lowering.settings import PASSES
 from tensorlift._lowering.sightings import Sighting, extrapolate
+from tensorlift._planner.plan import tensor_spec
 from tensorlift._planner.reasons import REFUSED
-from tensorlift._records.plan import Compilation, Lowering, TensorSpec
+from tensorlift._records.plan import Compilation, Lowering
 from tensorlift._records.report import DroppedPass
 from tensorlift._targets import tpu, tpu_compiler
 from tensorlift._targets.tpu_compiler import Figures
@@ -187,9 +187,9 @@ class Compilers:
         return known + bisect.bisect(range(known + 1, too_large), False, key=fails)
 
     def _compilation(self, case: Case) -> Compilation:
-        inputs = tuple(map(_spec, case.program.parameters, case.shapes))
+        inputs = tuple(map(tensor_spec, case.program.parameters, case.shapes))
         found = shapes_within(case.program, case.shapes)
-        outputs = [_spec(t, types.static(found.get(t))).bytes for t in case.program.outputs]
+        outputs = [tensor_spec(t, found.get(t)).bytes for t in case.program.outputs]
         record = Compilation(
             batch_size=case.batch_size,
             length=case.length,
@@ -235,11 +235,6 @@ def _refusal(check: _Check, program: Graph, shapes: Sequence[Sizes]) -> str | No
     return None
 
 
-def _spec(tensor: Tensor, shape: Sizes | None) -> TensorSpec:
-    size = None if shape is None else math.prod(shape) * types.to_numpy(tensor.dtype).itemsize
-    return TensorSpec(tensor.name, types.name(tensor.dtype), shape, size)
-
-
 def _total_bytes(case: Case) -> int:
     found = shapes_within(case.program, case.shapes).items()
-    return sum(_spec(tensor, types.static(shape)).bytes or 0 for tensor, shape in found)
+    return sum(tensor_spec(tensor, shape).bytes or 0 for tensor, shape in found)

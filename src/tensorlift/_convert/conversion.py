@@ -91,7 +91,7 @@ class Conversion:
             self._drop_faulty_simplifications()
             self._options.say("Seeing whether padding changes the answers")
             self._bench.notes.extend(choose_padding(self._bench, self._decisions, self._stage))
-            self._stage(())
+            self._stage()
         for problem in planning.unhonoured(self.staged) if self._options.strict else ():
             raise PlacementError(problem)
 

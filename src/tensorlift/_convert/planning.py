@@ -6,7 +6,7 @@ import dataclasses
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from tensorlift._convert.capture import predict
+from tensorlift._convert.capture import infer_sightings
 from tensorlift._convert.compiling import Compilers, PlanAgain
 from tensorlift._convert.options import Options
 from tensorlift._convert.requests.shaping import sequences
@@ -43,7 +43,7 @@ def plan_model(
                 decisions.padding = {name: Padding() for name in padded}
                 staged = Staged(model, options, decisions, without)
             if lowers:
-                predict(staged, options)
+                infer_sightings(staged, options)
                 staged.install([by_rules(slot, options) for slot in staged.slots], without)
                 shed_mixers(staged, decisions)
                 if not only_large:
@@ -152,11 +152,8 @@ def unhonoured(staged: Staged) -> Iterator[str]:
                         text = f"{op.op} (node {op.name!r}) stays on the host, because {op.reason}"
                         blockers.setdefault(mark, []).append((node.op == "Assert", text))
         for mark, own in homes.items():
-            between = [
-                p
-                for p in parts[parts.index(own[0]) : parts.index(own[-1])]
-                if p.stage.ops[0].reason
-            ]
+            spanned = parts[parts.index(own[0]) : parts.index(own[-1])]
+            between = [part for part in spanned if part.stage.placement == "host"]
             if mark in blockers:
                 _, first = min(blockers[mark], key=lambda blocker: blocker[0])  # Not its Assert.
                 yield f"The stage {mark} of {name} is not whole: {first}."

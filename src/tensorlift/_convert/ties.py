@@ -27,7 +27,7 @@ from tensorlift._graph.session import Request, RunError, Session, load
 from tensorlift._graph.types import Array
 from tensorlift._passes.freeze import read_only_values
 from tensorlift._passes.pipeline import Pipeline
-from tensorlift._planner.cost import HEAVY
+from tensorlift._planner.cost import multiplies
 from tensorlift._targets.serving import uses_xla
 
 _ORDERS = ("ArgMax", "ArgMin", "TopK", "InTopK", "NonMaxSuppression", "CombinedNonMax")
@@ -163,8 +163,7 @@ def _choices(graph: Graph, rounded_inputs: bool = False) -> Iterator[Node]:
     rounded = set(graph.inputs) if rounded_inputs else set()
     for node in graph.nodes():
         fed = not rounded.isdisjoint(tensor.node for tensor in node.inputs)
-        inner = [inner for body in node.bodies for inner in body.all_nodes()]
-        if fed or any(member.op in HEAVY for member in [node, *inner]):
+        if fed or multiplies(node):
             rounded.add(node)
         floats = any(t.dtype in types.FLOATS and t.node in rounded for t in node.inputs)
         if floats and _is_choice(node):
@@ -221,19 +220,16 @@ def _noisy(x: Tensor, tolerance: float) -> Tensor:
     exact, and stay.
     """
 
-    def number(amount: float) -> Tensor:
-        scalar = constant(amount, x.dtype)
-        scalar.node.controls = [x.node]  # Keeps it in the frame of a TF1 loop.
-        return scalar
-
-    def whole(amount: list[int]) -> Tensor:
-        vector = constant(amount)
-        vector.node.controls = [x.node]
-        return vector
+    def number(amount: float | list[int], dtype: int = x.dtype) -> Tensor:
+        made = constant(amount, dtype)
+        made.node.controls = [x.node]  # Keeps it in the frame of a TF1 loop.
+        return made
 
     uniform = apply("RandomUniform", apply("Shape", x), dtype=x.dtype)
     noise = apply("Mul", apply("Sub", uniform, number(0.5)), number(2 * tolerance))
-    capped = apply("Reshape", apply("Minimum", apply("Abs", x), number(1)), whole([-1]))
-    typical = apply("Mul", apply("Sign", x), apply("Mean", capped, whole([0])))
+    capped = apply(
+        "Reshape", apply("Minimum", apply("Abs", x), number(1)), number([-1], types.INT32)
+    )
+    typical = apply("Mul", apply("Sign", x), apply("Mean", capped, number([0], types.INT32)))
     offset = apply("Mul", noise, typical)
     return apply("AddV2", apply("Mul", x, apply("AddV2", noise, number(1))), offset)

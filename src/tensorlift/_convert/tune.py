@@ -136,8 +136,7 @@ class _Tuner:
 
     def _admit(self, options: tuple[str, ...], body: Graph) -> _Entrant | None:
         """Load a form of the stage, if it runs and gives the plain stage's answers."""
-        name = self._slot.part.stage.name
-        self._bench.options.say(f"Trying {options[-1]} on {name} of {self._slot.signatures[0]}")
+        self._bench.options.say(f"Trying {options[-1]} on {self._slot.label}")
         try:
             if self._best is None:
                 self._best = self._enter(self._slot.plain)

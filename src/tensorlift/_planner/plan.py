@@ -128,8 +128,8 @@ class _Planner:
                 placement="host" if on_host else "device",
                 inside=inside,
                 flops=sum(flops.values()),
-                inputs=tuple(_spec(tensor, costs) for tensor in inputs),
-                outputs=tuple(_spec(tensor, costs) for tensor in outputs),
+                inputs=tuple(tensor_spec(t, costs.shapes.get(t)) for t in inputs),
+                outputs=tuple(tensor_spec(t, costs.shapes.get(t)) for t in outputs),
                 ops=tuple(
                     Op(n.name, n.op, reasons[n].cause.reason if on_host else None, flops[n])
                     for n in nodes
@@ -138,22 +138,18 @@ class _Planner:
             )
             makers |= dict.fromkeys(outputs, stage.name)
             self._count += 1
-            varying = frozenset(i for i, tensor in enumerate(inputs) if tensor in support.varying)
-            products = sum(flops[node] for node in costs.heavy.intersection(nodes))
-            repeated = looped or nodes[0] in framed
-            taken = sum(map(costs.bytes, inputs))
             yield Part(
                 stage,
                 graph,
                 nodes,
                 inputs,
                 outputs,
-                varying,
-                products,
-                repeated,
-                costs.turns,
-                taken,
-                list(dict.fromkeys(reasons.values())),
+                varying=frozenset(i for i, t in enumerate(inputs) if t in support.varying),
+                product_flops=sum(flops[node] for node in costs.heavy.intersection(nodes)),
+                looped=looped or nodes[0] in framed,
+                turns=costs.turns,
+                input_bytes=sum(map(costs.bytes, inputs)),
+                reasons=list(dict.fromkeys(reasons.values())),
             )
             for node in opened:
                 loops = node.op == ops.WHILE
@@ -173,8 +169,7 @@ def _edge(
     return list(dict.fromkeys(inputs)), [t for node in nodes for t in node.outputs if t in read]
 
 
-def _spec(tensor: Tensor, costs: Costs) -> TensorSpec:
-    shape, kind = costs.shapes.get(tensor), types.to_numpy(tensor.dtype)
-    sizes = types.static(shape)
+def tensor_spec(tensor: Tensor, shape: Shape) -> TensorSpec:
+    sizes, kind = types.static(shape), types.to_numpy(tensor.dtype)
     size = None if sizes is None or kind.hasobject else math.prod(sizes) * kind.itemsize
     return TensorSpec(tensor.name, types.name(tensor.dtype), shape, size)

@@ -18,7 +18,7 @@ _MAX_KEYS = 1000
 _WHOLE_LINE, _LINE_NUMBER = -2, -1
 _IMAGE_DECODERS = ("DecodeImage", "DecodeJpeg", "DecodePng", "DecodeBmp", "DecodeAndCropJpeg")
 _PARSERS = ("ParseExample", "ParseExampleV2", "ParseSingleExample", "ParseSequenceExampleV2")
-READERS = frozenset(
+_READERS = frozenset(
     {*_IMAGE_DECODERS, *_PARSERS, "DecodeBase64", "DecodeCSV", "DecodeRaw", "DecodeWav"}
     | {"StringToNumber"}
 )
@@ -83,7 +83,7 @@ class Hints:
 
     def _note(self, hint: Hint, node: Node, position: int) -> bool:
         """Record what a use says. True if the values end there."""
-        if node.op in READERS and position == 0:
+        if node.op in _READERS and position == 0:
             hint.reader = hint.reader or node
         elif node.op.startswith("LookupTableFind") and position == 1:
             hint.keys += self._keys(skip_identities(node.inputs[0]).node)

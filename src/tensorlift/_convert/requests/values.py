@@ -90,15 +90,13 @@ class Values:
         keys = [
             int(key) for key in hint.keys if isinstance(key, int | np.integer) or _is_integer(key)
         ]
-        if dtype == types.BOOL:
-            return (
-                random.random(shape) < 0.5 if shape else False
-            )  # A lone flag is often `training`.
+        if dtype == types.BOOL:  # A lone flag is often `training`.
+            return random.random(shape) < 0.5 if shape else False
         if keys:
             return random.choice(keys, shape)
         if dtype in types.INTEGERS:
             if style.few_ids and hint.limit:
-                return self._random.integers(0, min(2, hint.limit), shape)
+                return random.integers(0, min(2, hint.limit), shape)
             if style.ones and not hint.limit:
                 return np.ones(shape)
             highest = int(np.iinfo(types.to_numpy(dtype)).max) + 1
@@ -179,18 +177,17 @@ def _is_integer(key: object) -> bool:
 
 def _features(parser: Node, prefix: str) -> Iterator[tuple[str, Tensor, Shape]]:
     """Each feature that a parser reads: its key, the output that holds it, and its shape."""
-    definition = parser.attrs
     outputs = iter(parser.outputs)
     by_name = {
-        argument.name: [next(outputs) for _ in argument.dtypes(definition)]
+        argument.name: [next(outputs) for _ in argument.dtypes(parser.attrs)]
         for argument in ops.get(parser.op).outputs
     }
     for kind in ("dense", "sparse", "ragged"):
         name = f"{prefix}{kind}"
         arrays = (value(t) for operand, t in parser.operands() if operand == f"{name}_keys")
         keys = [key for array in arrays if array is not None for key in array.flat]
-        keys = keys or list(definition.get(f"{name}_keys", ()))
-        shapes = definition.get(f"{name}_shapes") or [None] * len(keys)
+        keys = keys or list(parser.attrs.get(f"{name}_keys", ()))
+        shapes = parser.attrs.get(f"{name}_shapes") or [None] * len(keys)
         for key, tensor, shape in zip(
             keys, by_name.get(f"{name}_values", ()), shapes, strict=False
         ):
