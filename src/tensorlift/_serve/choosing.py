@@ -6,7 +6,6 @@ import contextlib
 import functools
 from collections.abc import Collection, Mapping
 
-from tensorlift._convert import timing
 from tensorlift._convert.bench import Bench
 from tensorlift._convert.requests.fit import declared_shapes, has_batch
 from tensorlift._convert.requests.shaping import with_rows
@@ -26,7 +25,7 @@ from tensorlift._serve.choices import (
     Pick,
 )
 from tensorlift._serve.forms import Forms
-from tensorlift._serve.racing import BUDGET, StageRace, climb, milliseconds
+from tensorlift._serve.racing import StageRace, climb, milliseconds, time_each
 from tensorlift._serve.routing import routes_of, signature_rows
 from tensorlift._serve.settings import Serving
 from tensorlift._serve.workshop import Assembly, Workshop
@@ -173,10 +172,7 @@ class _Chooser:
     ) -> dict[str, float]:
         if name in self._bench.reference.changes_state:  # Many calls may fill a queue, and block.
             return {route: 1.0 for route in (STORED, SPLIT) if route in functions}
-        laps = timing.race(
-            [functools.partial(f, arrays) for f in functions.values()], BUDGET * len(functions)
-        )
-        return {r: laps[0].seconds / lap.speedup for r, lap in zip(functions, laps, strict=True)}
+        return time_each(functions, arrays)
 
     def _pick(self, name: str, size: int) -> Pick:
         wrong, measured = self._wrong[name], self._times[name][size]

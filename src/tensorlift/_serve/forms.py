@@ -9,7 +9,7 @@ from tensorlift._engines.base import Program, Task
 from tensorlift._engines.rows import Rows
 from tensorlift._environment import core_count
 from tensorlift._lowering.guard import Guard
-from tensorlift._serve.choices import PLAIN, STREAMS, XLA, Pick
+from tensorlift._serve.choices import STREAMS, XLA, Pick
 from tensorlift._serve.settings import JAX, OPENVINO, Serving
 from tensorlift._targets.tracing import RefusedError
 
@@ -34,11 +34,11 @@ class Forms:
         return next((d.platform for d in self.devices if d.platform != "cpu"), None)
 
     def candidates(self) -> list[Form]:
-        """A reduced precision is allowed where the conversion asked for it, and is not required."""
+        """The rivals of plain TensorFlow. A conversion's reduced precision is only allowed."""
         others = [OPENVINO, STREAMS] * self._serving.uses(OPENVINO) + [JAX] * bool(self.devices)
         precisions = dict.fromkeys([self._precision, "float32"])
         own = [] if self._serving.insists else [(XLA, "float32")]
-        return [(PLAIN, "float32"), *own, *((n, p) for n in others for p in precisions)]
+        return [*own, *((n, p) for n in others for p in precisions)]
 
     def shares_out(self, size: int, rows: Rows | None) -> bool:
         return rows is not None and self._streams(size) > 1
@@ -62,9 +62,7 @@ class Forms:
                 self._programs[key] = self._compile(task, guard, pick, rows)
             except RefusedError:
                 raise
-            except (
-                Exception
-            ) as error:  # A pass of ours, or the engine. TensorFlow can still run it.
+            except Exception as error:  # From a pass or the engine. TensorFlow can still run it.
                 raise RefusedError(pick.name, repr(error)) from error
         return self._programs[key]
 

@@ -46,9 +46,8 @@ def load(
         samples = own or samples or _warmup(source)
         made = manifest.read_conversion(source.folder)
         sizes = tuple(sorted({*options.batch_sizes, *made.batch_sizes}))
-        tolerance = Options(precision=made.precision).allowed_error
         options = dataclasses.replace(
-            options, batch_sizes=sizes, shapes=made.shapes, tolerance=tolerance
+            options, batch_sizes=sizes, shapes=made.shapes, tolerance=made.allowed_error
         )
         forms = Forms(serving, made.settings.precision, options.threads)
         workshop = Workshop(

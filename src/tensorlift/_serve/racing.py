@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import TypeVar
 
 from tensorlift._convert import timing
 from tensorlift._engines.base import Arrays, Program, Task
@@ -17,7 +18,8 @@ from tensorlift._serve.settings import JAX, Serving
 from tensorlift._serve.stages import disagreement, rows_of
 from tensorlift._targets.tracing import RefusedError
 
-BUDGET = 0.3  # Seconds, for each entrant at each size.
+_Name = TypeVar("_Name")
+_BUDGET = 0.3  # Seconds, for each entrant at each size.
 _SIZES = (1, 2, 4, 16, 64, 256)
 _GAIN = 0.92  # A size that nobody asked for must cut the time of a row to this share.
 _LONGEST = 0.1  # Seconds. Nobody wants to wait for a longer batch.
@@ -40,6 +42,13 @@ def climb(
                 picks += [pick] if gains or size in wanted else []
             growing = bool(pick) and (gains or size < _SMALL)
     return picks
+
+
+def time_each(entrants: Mapping[_Name, Program], arrays: Arrays) -> dict[_Name, float]:
+    """The seconds of each, from its ratio to the first in each round: that is the steadier."""
+    calls = [functools.partial(entrant, arrays) for entrant in entrants.values()]
+    laps = timing.race(calls, _BUDGET * len(calls))
+    return {name: laps[0].seconds / lap.speedup for name, lap in zip(entrants, laps, strict=True)}
 
 
 def milliseconds(seconds: float) -> str:
@@ -91,12 +100,7 @@ class StageRace:
         entrants: dict[Form, Program] = {(PLAIN, "float32"): self._task.plain}
         others = dict(self._entrants(size, guard, arrays, expected))
         entrants = others if self._serving.insists and others else entrants | others
-        calls = [functools.partial(program, arrays) for program in entrants.values()]
-        laps = timing.race(calls, BUDGET * len(calls))
-        # Each round's ratio to the first is steadier than the times.
-        times = {
-            form: laps[0].seconds / lap.speedup for form, lap in zip(entrants, laps, strict=True)
-        }
+        times = time_each(entrants, arrays)
         best = min(times, key=times.__getitem__)
         results = [
             f"{_label(form)} {milliseconds(times[form])}"
@@ -119,7 +123,7 @@ class StageRace:
     def _entrants(
         self, size: int, guard: Guard, arrays: Arrays, expected: Arrays
     ) -> Iterator[tuple[Form, Program]]:
-        for form in self._forms.candidates()[1:]:
+        for form in self._forms.candidates():
             if form in self._out or (
                 form[0] == STREAMS and not self._forms.shares_out(size, self._rows)
             ):
