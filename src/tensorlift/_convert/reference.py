@@ -16,9 +16,8 @@ from tensorlift._graph.model import Model
 from tensorlift._graph.session import Request, Response, Run, RunError, Session
 from tensorlift._graph.source import Source
 from tensorlift._graph.types import Array
-from tensorlift._records.report import OutputCheck, SignatureCheck, Verification
+from tensorlift._records.report import OUTCOMES, OutputCheck, SignatureCheck, Verification
 
-_SEVERITY = ("equal", "close", "near_tie", "not_compared", "different")
 _REPEATS = 8
 _MAX_PROBLEMS = 5
 
@@ -41,7 +40,7 @@ class _Tally:
 
 
 def _badness(check: OutputCheck) -> tuple[int, float, float]:
-    return _SEVERITY.index(check.outcome), -(check.agreement or 0), check.error or 0
+    return OUTCOMES.index(check.outcome), -(check.agreement or 0), check.error or 0
 
 
 class Reference:

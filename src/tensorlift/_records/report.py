@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 from tensorlift._records.base import Record
 from tensorlift._records.plan import Plan
 
 Outcome = Literal["equal", "close", "near_tie", "not_compared", "different"]
+OUTCOMES = get_args(Outcome)  # From the best to the worst.
 
 
 @dataclass(frozen=True)

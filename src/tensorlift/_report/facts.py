@@ -9,6 +9,8 @@ from tensorlift._records.plan import Stage
 from tensorlift._records.report import Report
 from tensorlift._report.text import some
 
+DECIDED = {"timing": "by timing", "rules": "by fixed rules", "recipe": "by the recipe"}
+
 
 def held_stages(stages: Sequence[Stage]) -> dict[str, list[Stage]]:
     """For each stage, those in its loops and branches at any depth. They count towards it."""

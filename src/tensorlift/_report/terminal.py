@@ -20,12 +20,12 @@ from tensorlift._records.report import (
     StageChoice,
     Verification,
 )
-from tensorlift._report.facts import attribute_notes, held_stages
+from tensorlift._report.facts import DECIDED, attribute_notes, held_stages
 from tensorlift._report.text import count, first, memory, plain, some, table, tensor
 
 _Signature = TypeVar("_Signature", SignaturePlan, SignatureReport, SignatureCheck, StageChoice)
 _BODIES = 6
-_DECIDED = {"timing": "by timing", "rules": "by fixed rules", "recipe": "by the recipe"}
+_COLUMNS, _PADDED = 3, ", padded {}"
 
 
 def show_plan(plan: Plan) -> Iterator[RenderableType]:
@@ -98,7 +98,6 @@ def _bytes(amount: int | None, form: str = "{}") -> str:
     return "" if amount is None else form.format(memory(amount))
 
 
-_COLUMNS, _PADDED = 3, ", padded {}"
 _FIGURES: dict[str, Callable[[Compilation], str | list[str]]] = {
     "Sends": lambda one: first(map(tensor, one.inputs), 3),
     "Bytes in": lambda one: _bytes(one.bytes_in) + _bytes(one.padded_bytes_in, _PADDED),
@@ -161,7 +160,7 @@ def _signature(names: str, signature: SignatureReport) -> Iterator[RenderableTyp
         yield plain(f"Left {names} as it was: {signature.reason}", "bold yellow")
     for stages, stage in _alike(signature.stages):
         options = ", ".join(stage.options) or "no option"
-        yield plain(f"  {stages}: {options}, {_DECIDED[stage.decided_by]}")
+        yield plain(f"  {stages}: {options}, {DECIDED[stage.decided_by]}")
         for candidate in stage.candidates:
             yield plain(f"    tried {candidate.options[-1]}: {_result(candidate)}", "dim")
     for lap in signature.timings:

@@ -11,7 +11,7 @@ from markupsafe import Markup
 
 from tensorlift._records.plan import Plan, TensorSpec
 from tensorlift._records.report import Report
-from tensorlift._report.facts import attribute_notes
+from tensorlift._report.facts import DECIDED, attribute_notes
 from tensorlift._report.page.sections import sections
 from tensorlift._report.text import count, many, memory, printable, tensor
 
@@ -43,6 +43,7 @@ def render(result: Plan | Report) -> str:
         "tail": lambda name: "/".join(name.split("/")[-2:]),
         "tensor": tensor,
     }
+    environment.globals["decided"] = DECIDED
     return environment.get_template("page.html").render(
         plan=plan,
         report=report,

@@ -10,6 +10,7 @@ from functools import cached_property
 
 from tensorlift._records.plan import Cause, Lowering, Op, Plan, SignaturePlan
 from tensorlift._records.report import (
+    OUTCOMES,
     OutputCheck,
     Report,
     SignatureCheck,
@@ -17,8 +18,6 @@ from tensorlift._records.report import (
     StageChoice,
 )
 from tensorlift._report.page.flow import Flow, lay_out
-
-_OUTCOMES = ("different", "not_compared", "near_tie", "close", "equal")
 
 
 @dataclass(frozen=True)
@@ -91,7 +90,7 @@ class Section:
     @cached_property
     def outputs(self) -> list[OutputCheck]:
         checks = self.check.outputs if self.check and not self.check.not_exercised else ()
-        return sorted(checks, key=lambda one: (_OUTCOMES.index(one.outcome), -(one.error or 0)))
+        return sorted(checks, key=lambda one: (-OUTCOMES.index(one.outcome), -(one.error or 0)))
 
     @cached_property
     def lowerings(self) -> list[tuple[str, Lowering]]:
