@@ -14,10 +14,11 @@ from tensorlift._convert.manifest import MANIFEST_FILE, REPORT_FILE, made_its_wa
 from tensorlift._convert.options import Options
 from tensorlift._convert.tfrecord import join_records, read_records
 from tensorlift._errors import InputError
-from tensorlift._graph.meta_graph import MODEL_FILES, signature_defs
+from tensorlift._graph.meta_graph import signature_defs
 from tensorlift._graph.model import Model
 from tensorlift._graph.session import Request
-from tensorlift._graph.source import carried_files, is_saved_model, locate
+from tensorlift._graph.source import carried_files, locate
+from tensorlift.checkpoint._locate import MODEL_FILES, is_saved_model
 from tensorlift.storage._paths import canonical, is_within
 from tensorlift.storage._publish import check_destination
 

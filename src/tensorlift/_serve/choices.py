@@ -19,9 +19,9 @@ import filelock
 
 from tensorlift import storage
 from tensorlift._environment import cache_folder, core_count
-from tensorlift._graph.meta_graph import MODEL_FILES
 from tensorlift._lowering.guard import Guard
 from tensorlift._lowering.sightings import Sighting
+from tensorlift.checkpoint._locate import MODEL_FILES
 
 FORMAT_VERSION = 1
 # The forms of a stage, besides `openvino` and `jax`. Each begins with its engine.

@@ -93,7 +93,7 @@ def _set_aside(prefix: str) -> str:
     try:
         old = Bundle(prefix)
     except CheckpointError:
-        for file in [*_commit.data_files(prefix), f"{prefix}.meta", f"{prefix}.index"]:
+        for file in _commit.files_of(prefix):
             if storage.exists(file):
                 storage.copy(file, storage.join(inner, split(file)[1]))
     else:

@@ -21,7 +21,7 @@ from tensorlift.checkpoint import _state
 from tensorlift.checkpoint._bundle import Bundle
 from tensorlift.checkpoint._format import SHARD, CheckpointError, shard_name
 from tensorlift.checkpoint._index import Index
-from tensorlift.checkpoint._locate import MODEL_FILES, names_in
+from tensorlift.checkpoint._locate import is_saved_model, names_in
 from tensorlift.storage import _local
 from tensorlift.storage._copying import copy_file, same_contents
 from tensorlift.storage._listing import children
@@ -37,10 +37,10 @@ class Draft:
 
     def __init__(self, prefix: str, shards: int, *, durable: bool = False) -> None:
         self.prefix, self._shards = prefix, shards
-        self._replaces = replaces = storage.exists(f"{prefix}.index")
-        self._durable = durable or replaces
+        self._replaces = storage.exists(f"{prefix}.index")
+        self._durable = durable or self._replaces
         counts = {int(found[3]) for file in data_files(prefix) if (found := SHARD.fullmatch(file))}
-        self._claimed = max(counts) + 1 if replaces and shards in counts else shards
+        self._claimed = max(counts) + 1 if self._replaces and shards in counts else shards
         self._made: list[str] = []
         self._copied: list[str] = []
         self.all_linked = True
@@ -152,6 +152,11 @@ def data_files(prefix: str) -> list[str]:
     return sorted(storage.join(folder, shard[0]) for shard in found if shard and shard[1] == name)
 
 
+def files_of(prefix: str) -> list[str]:
+    """All that a checkpoint may have, with the index last."""
+    return [*data_files(prefix), f"{prefix}.meta", f"{prefix}.index"]
+
+
 def has_other_meta(prefix: str, other: str) -> bool:
     """Whether `prefix` has a graph that `other` does not have too."""
     own, theirs = f"{prefix}.meta", f"{other}.meta"
@@ -172,7 +177,7 @@ def remove_unused(prefix: str, shards: int) -> None:
 
 def remove(prefix: str) -> None:
     """The index goes before the data, so that no part is ever taken for a checkpoint."""
-    for file in [f"{prefix}.index", f"{prefix}.meta", *data_files(prefix)]:
+    for file in reversed(files_of(prefix)):
         if not storage.is_dir(file):
             storage.remove(file, missing_ok=True)
 
@@ -211,7 +216,7 @@ def check_writable(folder: str) -> None:
 def check_no_saved_model(folder: str) -> None:
     parent, name = split(canonical(folder))
     for model in [folder, parent] if name == "variables" else [folder]:
-        if any(storage.exists(storage.join(model, file)) for file in MODEL_FILES):
+        if is_saved_model(model):
             raise InputError(
                 f"{model} is a SavedModel, which would not load once its variables were changed. "
                 "Write to another folder, and leave it as it is."

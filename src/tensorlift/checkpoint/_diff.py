@@ -6,10 +6,9 @@ import math
 
 from tensorlift._errors import InputError
 from tensorlift.checkpoint import _types
-from tensorlift.checkpoint._bundle import Bundle
 from tensorlift.checkpoint._format import OBJECT_GRAPH
 from tensorlift.checkpoint._inspect import select
-from tensorlift.checkpoint._objects import Graph
+from tensorlift.checkpoint._objects import graph_of
 from tensorlift.checkpoint._open import open
 from tensorlift.checkpoint._reader import Array, Checkpoint
 from tensorlift.checkpoint._results import Diff, Finding
@@ -99,8 +98,7 @@ def _distance(a: Array, b: Array) -> Array:
 
 def _paths(stored: Checkpoint) -> dict[str, str] | None:
     """Where each key would be restored to."""
-    if not (isinstance(stored, Bundle) and OBJECT_GRAPH in stored):
+    if (graph := graph_of(stored)) is None:
         return None
-    graph = Graph(stored)
     paths = graph.paths_with_slots()
     return {key: paths.get(node, "") for key, node in graph.owners.items()}

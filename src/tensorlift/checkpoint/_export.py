@@ -18,7 +18,7 @@ from tensorlift.checkpoint import _types
 from tensorlift.checkpoint._format import OBJECT_GRAPH
 from tensorlift.checkpoint._inspect import select
 from tensorlift.checkpoint._open import open
-from tensorlift.checkpoint._reader import Checkpoint
+from tensorlift.checkpoint._reader import CHUNK, Checkpoint
 from tensorlift.checkpoint._results import Written
 from tensorlift.checkpoint._rules import Names
 from tensorlift.storage._paths import PathLike, canonical, normalize
@@ -105,7 +105,7 @@ def _data(stored: Checkpoint, name: str, dtype: str) -> Iterator[bytes]:
     import numpy as np
 
     kind = np.dtype(dtype) if dtype.startswith("S") else _types.to_numpy(dtype)
-    step = max(1, (8 << 20) // kind.itemsize)
+    step = max(1, CHUNK // kind.itemsize)
     for block in stored.blocks(name):
         for at in range(0, block.size, step):
             with np.errstate(invalid="ignore"):

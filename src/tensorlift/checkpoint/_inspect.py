@@ -12,7 +12,7 @@ from tensorlift._errors import InputError
 from tensorlift.checkpoint import _types
 from tensorlift.checkpoint._bundle import Bundle
 from tensorlift.checkpoint._format import OBJECT_GRAPH, CheckpointError
-from tensorlift.checkpoint._objects import Graph, object_path
+from tensorlift.checkpoint._objects import Graph, graph_of, object_path
 from tensorlift.checkpoint._open import open
 from tensorlift.checkpoint._reader import Checkpoint
 from tensorlift.checkpoint._results import (
@@ -175,9 +175,9 @@ def verify(path: PathLike, *, finite: bool = True) -> Verified:
         notes = stored.notes
         try:
             notes += stored._check_file()
-            if isinstance(stored, Bundle) and OBJECT_GRAPH in stored:
-                if all(problem.name != OBJECT_GRAPH for problem in problems):
-                    problems += _unreachable(stored)
+            is_sound = all(problem.name != OBJECT_GRAPH for problem in problems)
+            if is_sound and (graph := graph_of(stored)):
+                problems += _unreachable(graph, stored)
         except CheckpointError as error:
             name = stored.prefix if stored.format == "keras" else OBJECT_GRAPH
             problems.append(Finding(name, "damaged", error.cause))
@@ -199,9 +199,9 @@ def _problem(stored: Checkpoint, name: str, finite: bool) -> tuple[str, str] | N
     return ("not_finite", f"{nans:,} NaN, {infinities:,} infinite") if nans or infinities else None
 
 
-def _unreachable(stored: Bundle) -> list[Finding]:
+def _unreachable(graph: Graph, stored: Checkpoint) -> list[Finding]:
     """What renaming keys by hand does to an object-based checkpoint."""
-    graph, problems = Graph(stored), []
+    problems = []
     for node, path in graph.paths_with_slots().items():
         keys = (attribute.checkpoint_key for attribute in node.proto.attributes)
         for key in (key for key in keys if short(key) != key):

@@ -45,10 +45,14 @@ def locate(path: PathLike) -> Location:
     if found := _v1(folder, name, listing):
         return found
     if any((shard := SHARD.fullmatch(file)) and shard[1] == name for file in listing):
-        raise file_error(errno.ENOENT, f"{text}.index", "The index is missing. Copy it again")
+        raise _no_index(text)
     near = by_step(names_in(folder, listing))[-3:]
     hint = f"That folder has {', '.join(near)}" if near else _WHAT_TO_GIVE
     raise file_error(errno.ENOENT, text, f"There is no such checkpoint. {hint}")
+
+
+def is_saved_model(folder: str) -> bool:
+    return any(storage.exists(storage.join(folder, name)) for name in MODEL_FILES)
 
 
 def names_in(folder: str, listing: Mapping[str, bool]) -> list[str]:
@@ -83,7 +87,7 @@ def _from_file(path: str) -> Location:
             return Location("v2", prefix)
         if found := _v1(folder, split(prefix)[1], children(folder)):
             return found
-        raise file_error(errno.ENOENT, f"{prefix}.index", "The index is missing. Copy it again")
+        raise _no_index(prefix)
     start = read_range(path, 0, min(64, storage.size(path)))
     if start.startswith((b"PK\3\4", b"\x89HDF")):
         return Location("keras", path)
@@ -189,14 +193,14 @@ def _further_in(folder: str, listing: Mapping[str, bool], reason: str) -> Locati
             return found._replace(notes=(f"This is version {version}, the newest.",))
     for file in listing:
         if shard := SHARD.fullmatch(file):
-            index = storage.join(folder, f"{shard[1]}.index")
-            raise file_error(errno.ENOENT, index, "The index is missing. Copy it again")
+            raise _no_index(storage.join(folder, shard[1]))
     hint = f"Try a folder in it: {', '.join(sorted(inner)[:5])}" if inner else _WHAT_TO_GIVE
-    raise InputError(
-        " ".join(
-            filter(None, [f"{folder} holds no checkpoint.", reason and f"{reason}.", f"{hint}."])
-        )
-    )
+    sentences = filter(None, [f"{folder} holds no checkpoint", reason, hint])
+    raise InputError(". ".join(sentences) + ".")
+
+
+def _no_index(prefix: str) -> OSError:
+    return file_error(errno.ENOENT, f"{prefix}.index", "The index is missing. Copy it again")
 
 
 def _v1(folder: str, name: str, listing: Mapping[str, bool]) -> Location | None:

@@ -16,6 +16,7 @@ from google.protobuf.message import DecodeError
 from tensorlift._messages import declare
 from tensorlift.checkpoint._bundle import Bundle
 from tensorlift.checkpoint._format import OBJECT_GRAPH, CheckpointError
+from tensorlift.checkpoint._reader import Checkpoint
 
 ATTRIBUTES, _SLOT = "/.ATTRIBUTES/", "/.OPTIMIZER_SLOT/"
 _MAX_PATH = 4096
@@ -152,6 +153,11 @@ class Graph:
 
     def _damaged(self, cause: str) -> CheckpointError:
         return self._stored._damaged(OBJECT_GRAPH, cause)
+
+
+def graph_of(stored: Checkpoint) -> Graph | None:
+    """The object graph, if the checkpoint is of the kind that has one."""
+    return Graph(stored) if isinstance(stored, Bundle) and OBJECT_GRAPH in stored else None
 
 
 def reach(

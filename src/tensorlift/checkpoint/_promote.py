@@ -74,7 +74,7 @@ def _is_alias(first: str, second: str) -> bool:
 
 def _own_files(prefix: str) -> None:
     """Replace links to the folder's other checkpoints, such as `best.index`, by real files."""
-    for file in [*_commit.data_files(prefix), f"{prefix}.meta", f"{prefix}.index"]:
+    for file in _commit.files_of(prefix):
         if (local := local_path(file)) and local.is_symlink() and is_within(file, local.parent):
             partial = local.with_name(partial_name())
             storage.copy(local, partial)

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from tensorlift._errors import InputError
 from tensorlift.checkpoint import _types
-from tensorlift.checkpoint._bundle import Bundle
 from tensorlift.checkpoint._format import OBJECT_GRAPH
-from tensorlift.checkpoint._objects import Graph, Node
+from tensorlift.checkpoint._objects import Node, graph_of
 from tensorlift.checkpoint._open import open
 from tensorlift.checkpoint._reader import Checkpoint
 from tensorlift.checkpoint._regraph import move_edges
@@ -98,9 +97,8 @@ def _by_structure(
     if stored.format == "keras":
         pairs = [(live.at_keras_path(rules.apply(key)), key) for key in stored]
         return {variable: key for variable, key in pairs if variable}
-    if not (isinstance(stored, Bundle) and OBJECT_GRAPH in stored):
+    if (graph := graph_of(stored)) is None:
         return {}
-    graph = Graph(stored)
     keys = {node: key for key, node in graph.owners.items() if short(key) != key}
     if rules:
         move_edges(graph, rules, keep_old=False)
@@ -137,8 +135,8 @@ def _by_name(live: Model, stored: Checkpoint, rules: Rules) -> dict[Variable, st
 
 def _stored_names(stored: Checkpoint) -> list[tuple[str, str]]:
     """What the variable that each key was saved from was called."""
-    if isinstance(stored, Bundle) and OBJECT_GRAPH in stored:
-        owners = Graph(stored).owners.items()
+    if graph := graph_of(stored):
+        owners = graph.owners.items()
         pairs = [(a.full_name, a.checkpoint_key) for _, n in owners for a in n.proto.attributes]
         return [(name, key) for name, key in pairs if name and key in stored]
     if stored.format != "keras":
