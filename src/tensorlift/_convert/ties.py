@@ -49,9 +49,11 @@ class NearTie:
 class _Probe:
     """One signature of a model, loaded to show the floats that feed each output's choices."""
 
-    def __init__(self, model: Model, name: str) -> None:
+    def __init__(self, model: Model, name: str, *, is_original: bool) -> None:
         self._model, self._signature = model, model.signatures[name]
-        tidy = Pipeline(read_only_values(model)).tidy_signature(self._signature.graph)
+        pipeline, graph = Pipeline(read_only_values(model)), self._signature.graph
+        # A candidate's graph is edited between checks, so its tidy form cannot be remembered.
+        tidy = pipeline.tidy_signature(graph) if is_original else pipeline.tidy(graph)
         self._graph = Graph(tidy.inputs, tidy.outputs)
         pairs = zip(self._signature.fetches, tidy.outputs, strict=True)
         self.feeding = {key: _first_floats(Graph(tidy.inputs, [tensor])) for key, tensor in pairs}
@@ -97,8 +99,8 @@ class TieJudge:
     def __init__(
         self, original: Model, other: Model, tolerance: float, scratch: Path, elsewhere: bool
     ) -> None:
-        self._models, self._tolerance, self._scratch = (original, other), tolerance, scratch
-        self._elsewhere = elsewhere
+        self._original, self._other = original, other
+        self._tolerance, self._scratch, self._elsewhere = tolerance, scratch, elsewhere
         self._probes: dict[str, list[_Probe]] = {}
         self._stack = contextlib.ExitStack()
 
@@ -112,7 +114,10 @@ class TieJudge:
         self, signature: str, output: str, request: Request, expected: Array, actual: Array
     ) -> NearTie | None:
         if signature not in self._probes:
-            self._probes[signature] = [_Probe(model, signature) for model in self._models]
+            self._probes[signature] = [
+                _Probe(self._original, signature, is_original=True),
+                _Probe(self._other, signature, is_original=False),
+            ]
         original, other = probes = self._probes[signature]
         if not all(probe.feeding[output] for probe in probes) or expected.dtype != actual.dtype:
             return None
@@ -122,7 +127,7 @@ class TieJudge:
             ours, theirs = (probe.floats(request, output) for probe in probes)
             error = max(min((relative_error(a, b) for b in theirs), default=math.inf) for a in ours)
             # Equal floats make equal choices. But a probe is neither compiled nor batched.
-            may_differ = error or self._elsewhere or _runs_otherwise(self._models[1])
+            may_differ = error or self._elsewhere or _runs_otherwise(self._other)
             if error > self._tolerance or not may_differ:
                 return None
             agreement = self._agreement(expected, actual, original.shaken(request, output))
