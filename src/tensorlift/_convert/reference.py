@@ -68,7 +68,10 @@ class Reference:
         ]
         longest = max(map(len, queues), default=0)
         sequence = [queue[turn] for turn in range(longest) for queue in queues if queue[turn:]]
-        self._calls = self._play(session, sequence * (2 if self.changes_state else 1))
+        played = self._play(session, sequence * (2 if self.changes_state else 1))
+        self._calls = [
+            c for c in played if not (isinstance(c.answer, RunError) and c.answer.timed_out)
+        ]
         self._random = self._find_random(session)
         for name, signature in flat.signatures.items():
             if name not in self.not_exercised and (why := self._vacuous(name, signature.fetches)):
@@ -110,10 +113,9 @@ class Reference:
 
     def _play(self, session: Session, sequence: Sequence[tuple[str, Request]]) -> list[_Call]:
         with self._source.load() if self.changes_state else contextlib.nullcontext(session) as load:
-            calls = [
+            return [
                 _Call(name, request, _answer(load.run, name, request)) for name, request in sequence
             ]
-        return [c for c in calls if not (isinstance(c.answer, RunError) and c.answer.timed_out)]
 
     def _find_random(self, session: Session) -> dict[tuple[str, str], bool]:
         """The outputs that depend on a random op and were seen to vary, and if their shapes did."""
@@ -129,7 +131,7 @@ class Reference:
         found: dict[tuple[str, str], bool] = {}
         for _ in range(_REPEATS if suspects else 0):
             again = self._play(session, [(call.signature, call.request) for call in calls])
-            for first, second in zip(calls, again, strict=False):
+            for first, second in zip(calls, again, strict=True):
                 if isinstance(first.answer, RunError) or isinstance(second.answer, RunError):
                     continue
                 for key, array in first.answer.items():
