@@ -163,7 +163,7 @@ class _Chooser:
             pairs = itertools.product(options.length_buckets, wanted)
             made_up = {(length, size): of_length(length, size) for length, size in pairs}
             if answered := {key: r for key, r in made_up.items() if r and self._answers(name, r)}:
-                cases.shaped = answered
+                cases.shaped = dict(answered.items())
                 cases.warmup = [r for (_, size), r in answered.items() if size != spare]
             between = (n for length in options.length_buckets for n in (length - 1, length + 1))
             cases.probes += filter(None, (of_length(n, 2) for n in sorted({1, *between} - {0})))
