@@ -70,9 +70,6 @@ def _fixed_batch(declared: Shape, shape: tuple[int, ...]) -> int:
 def _has_rows(declared: Shape, shape: tuple[int, ...]) -> bool:
     if declared is None or not shape:
         return bool(shape)
+    stacks_requests = len(shape) == len(declared) + 1 or _fixed_batch(declared, shape) > 1
     batched = has_batch(declared, np.empty(1)) or declared[:1] == (1,)
-    if (
-        len(shape) == len(declared) + 1 or _fixed_batch(declared, shape) > 1
-    ):  # A stack of whole requests.
-        return True
-    return batched and shape != declared[1:]
+    return stacks_requests or (batched and shape != declared[1:])

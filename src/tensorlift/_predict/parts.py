@@ -68,7 +68,8 @@ class Parts:
             elif name not in (_JOB, _PUBLISHING):
                 raise InputError(f"{self._folder} holds other files. Choose another --output.")
         self._job = {"format_version": FORMAT_VERSION, **job}
-        if changed := [key for key, value in self._job.items() if self._earlier.get(key) != value]:
+        earlier = self._earlier_job()
+        if changed := [key for key, value in self._job.items() if earlier.get(key) != value]:
             if self.done and not overwrite:
                 raise InputError(
                     f"{self._folder} holds the work of a run that differs in its {changed[0]}. "
@@ -77,8 +78,7 @@ class Parts:
             storage.remove(self._folder, missing_ok=True)
             self.done = {}
 
-    @property
-    def _earlier(self) -> dict[str, Any]:
+    def _earlier_job(self) -> dict[str, Any]:
         with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
             return dict(json.loads(storage.read_bytes(storage.join(self._folder, _JOB))))
         return {}
