@@ -148,3 +148,12 @@ def test_a_host_op_in_a_body_keeps_only_itself_on_the_host(tmp_path, form):
 def test_planning_loads_no_model(tmp_path, monkeypatch):
     monkeypatch.setattr(Session, "__init__", None)
     assert placements(stages(tmp_path, lambda x: x @ W, spec(None, 64))) == ["device"]
+
+
+def test_the_op_at_fault_is_named_before_the_loop_that_holds_it(tmp_path):
+    def model(x):
+        return tf.while_loop(lambda y: y[0] < 9, lambda y: [on_host(y) + 1], [x])
+
+    found = tensorlift.plan(export(tmp_path / "m", model, spec(4)), target="gpu")
+    (note,) = (note for note in found.notes if "In the way" in note)
+    assert note.index("it works on strings") < note.index("its loop holds")

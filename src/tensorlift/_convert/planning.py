@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from tensorlift._convert.capture import infer_sightings
 from tensorlift._convert.compiling import Compilers, PlanAgain
@@ -108,7 +108,7 @@ def too_little(staged: Staged, options: Options, *, seen_only: bool = False) -> 
     if not options.settings.accelerator:
         return None
     idle = {slot.part for slot in _specialised(staged) if seen_only and not slot.cases}
-    best, blocking = 0.0, Counter[tuple[str, str]]()
+    best, blocking, following = 0.0, Counter[tuple[str, str]](), set[str]()
     for parts in staged.parts.values():
         used = [part for part in parts if part.stage.placement == "device" and part not in idle]
         share = sum(p.stage.flops for p in used) / max(1, sum(p.stage.flops for p in parts))
@@ -120,20 +120,21 @@ def too_little(staged: Staged, options: Options, *, seen_only: bool = False) -> 
         best = max(best, share)
         for op in (op for part in parts for op in part.stage.ops if op.reason):
             blocking[op.op, op.reason or ""] += 1
+        following.update(why for part in parts for why in part.reasons if why.cause.follows)
         for part in idle.intersection(parts):
             blocking[part.stage.name, "no request reached it, so its shapes are unknown"] += 1
     return (
         f"Next to nothing would run on the {options.target}: {best:.1%} of the FLOPs. "
-        f"{_in_the_way(blocking)}Convert it with --target cpu; `plan` lists every op."
+        f"{_in_the_way(blocking, following)}Convert it with --target cpu; `plan` lists every op."
     )
 
 
-def _in_the_way(blocking: Counter[tuple[str, str]]) -> str:
+def _in_the_way(blocking: Counter[tuple[str, str]], following: Collection[str]) -> str:
+    """The reasons in `following`, for ops that only followed others to the host, come last."""
     by_reason: dict[str, list[str]] = {}
     for (op, why), _ in blocking.most_common():
         by_reason.setdefault(why, []).append(op)
-    # Ops that only followed others to the host come last.
-    reasons = sorted(by_reason, key=lambda why: "too small" in why or "fewer bytes" in why)
+    reasons = sorted(by_reason, key=lambda why: why in following)
     listed = [f"{', '.join(by_reason[why][:4])} ({why})" for why in reasons[:6]]
     return f"In the way: {'; '.join(listed)}. " if listed else "The model computes nothing. "
 
