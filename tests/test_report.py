@@ -1,9 +1,11 @@
 import contextlib
 import dataclasses
 import errno
+import html
 import itertools
 import json
 import os
+import re
 import shutil
 import subprocess
 
@@ -33,7 +35,8 @@ from tensorlift._planner import reasons
 from tensorlift._records.plan import Cause, Compilation, Lowering, Op, Stage, TensorSpec
 from tensorlift._records.report import OutputCheck, StageTiming
 from tensorlift._report.page.render import render
-from tensorlift._report.terminal import show_report
+from tensorlift._report.terminal import show_plan, show_report
+from tensorlift._report.text import count, memory
 from tensorlift._targets.serving import serving_command
 
 MARKUP = "\"'></code></title></style><img src=x onerror=window.ran=1><script>window.ran=1</script>"
@@ -211,7 +214,7 @@ def test_the_page_shows_a_conversion(browser, converted):
     assert browser.each(".box h4") == titles
     assert browser.each(".box:has(h4)", "e.querySelectorAll('.bar').length") == [2] * len(titles)
     assert browser.each(".rail", "e.offsetHeight > 0")
-    assert any("float32[1,8,8,8] 2.05 kB" in text for text in browser.each(".takes p"))
+    assert any("float32[1,8,8,8] 2 KiB" in text for text in browser.each(".takes p"))
     (text,) = browser.each("body")
     assert all(cause.reason in text and cause.remedy in text for cause in plan.causes)
     assert any("fold_padding" in row and "Kept" in row for row in browser.each("tr"))
@@ -267,6 +270,53 @@ def test_memory_is_drawn_against_the_chip(browser, converted, tmp_path):
     assert "The largest batch that fits is 5" in text
 
 
+def printed(parts):
+    console = Console(width=2000, force_terminal=False)
+    with console.capture() as captured:
+        console.print(*parts, sep="\n")
+    return captured.get()
+
+
+def test_a_chips_memory_is_in_the_unit_of_its_topology(converted):
+    plan = for_a_chip(converted[0]).plan
+    assert "4 GiB of 16 GiB" in printed(show_plan(plan))
+    assert "of 16 GiB" in render(plan)
+    assert "16 GiB of HBM" in run("tpu", "topology", "v5e-1").stdout
+
+
+def test_the_terminal_and_the_page_count_the_work_inside_host_loops(tmp_path):
+    def row(texts):
+        return tf.map_fn(lambda t: tf.strings.to_number(t) * floats(5000), texts, tf.float32)
+
+    model = lambda text: tf.map_fn(row, text, tf.float32)  # noqa: E731
+    plan = tensorlift.plan(export(tmp_path / "m", model, spec(None, 2, dtype=tf.string)))
+    stages = plan.signatures[0].stages
+    assert len({stage.inside for stage in stages}) == 3
+    ops, flops = sum(len(stage.ops) for stage in stages), sum(stage.flops for stage in stages)
+    assert re.search(rf"host_0 +{ops} +{count(flops)} ", printed(show_plan(plan)))
+    assert re.search(rf"(?s)host_0</h4>\s*<p>{ops} ops.*?{count(flops, 'FLOPs')}", render(plan))
+
+
+def test_only_the_users_own_attributes_are_said_to_be_dropped(tmp_path):
+    module = tf.__internal__.tracking.AutoTrackable()
+    module.serving_default = tf.function(lambda x: -x, input_signature=[spec(2)])
+    module.__call__ = tf.function(lambda x: x, input_signature=[spec(2)])
+    for name in ("labels", "_all_variables", "keras_api", "layer-0", "non_trainable_variables"):
+        setattr(module, name, [tf.Variable(1.0)])
+    tf.saved_model.save(module, str(tmp_path / "m"), signatures=module.serving_default)
+    report = convert(tmp_path / "m")
+    assert set(report.dropped_attributes) == {"labels", "__call__", "serving_default"}
+    for view in (printed(show_report(report)), html.unescape(render(report))):
+        assert "not these Python attributes: labels, __call__." in view
+        assert "call .signatures['serving_default']." in view
+
+
+def test_bytes_are_shown_to_three_digits():
+    sizes = (0, 999, 1000, 1536, (1 << 20) - 1, 95 << 30, 3 << 40)
+    shown = ["0 B", "999 B", "0.977 KiB", "1.5 KiB", "1 MiB", "95 GiB", "3 TiB"]
+    assert list(map(memory, sizes)) == shown
+
+
 def tainted(value, tail):
     """A record in which each piece of free text has `tail` at its end."""
     if isinstance(value, tuple):
@@ -302,10 +352,8 @@ def test_a_models_own_names_stay_text(browser, tmp_path):
     assert {"<img src=x>", r"<hr>\x1b[2J"} <= set(browser.each("code"))
 
 
-def test_no_text_controls_the_terminal_or_forges_a_line(converted, capsys):
-    for part in show_report(tainted(for_a_chip(converted[0]), ESCAPES)):
-        Console(width=2000, force_terminal=False).print(part)
-    lines = capsys.readouterr().out.splitlines()
+def test_no_text_controls_the_terminal_or_forges_a_line(converted):
+    lines = printed(show_report(tainted(for_a_chip(converted[0]), ESCAPES))).splitlines()
     assert any("[red]" in line for line in lines)
     assert all(line.isprintable() and not line.strip().startswith("Forged") for line in lines)
 
@@ -383,7 +431,7 @@ def source(tmp_path_factory):
 @pytest.mark.parametrize(
     ("path", "message"),
     [
-        ("", "Name a file"),
+        ("", "is empty"),
         ("new/", "Name a file"),
         ("folder", "Is a directory"),
         ("notes.txt", "Pass --overwrite"),

@@ -27,7 +27,7 @@ from tensorlift._graph.session import Request, RunError, Session, load
 from tensorlift._graph.types import Array
 from tensorlift._passes.freeze import read_only_values
 from tensorlift._passes.pipeline import Pipeline
-from tensorlift._planner.cost import HEAVY
+from tensorlift._planner.cost import multiplies
 from tensorlift._targets.serving import uses_xla
 
 _ORDERS = ("ArgMax", "ArgMin", "TopK", "InTopK", "NonMaxSuppression", "CombinedNonMax")
@@ -49,9 +49,11 @@ class NearTie:
 class _Probe:
     """One signature of a model, loaded to show the floats that feed each output's choices."""
 
-    def __init__(self, model: Model, name: str) -> None:
+    def __init__(self, model: Model, name: str, *, is_original: bool) -> None:
         self._model, self._signature = model, model.signatures[name]
-        tidy = Pipeline(read_only_values(model)).tidy_signature(self._signature.graph)
+        pipeline, graph = Pipeline(read_only_values(model)), self._signature.graph
+        # A candidate's graph is edited between checks, so its tidy form cannot be remembered.
+        tidy = pipeline.tidy_signature(graph) if is_original else pipeline.tidy(graph)
         self._graph = Graph(tidy.inputs, tidy.outputs)
         pairs = zip(self._signature.fetches, tidy.outputs, strict=True)
         self.feeding = {key: _first_floats(Graph(tidy.inputs, [tensor])) for key, tensor in pairs}
@@ -97,8 +99,8 @@ class TieJudge:
     def __init__(
         self, original: Model, other: Model, tolerance: float, scratch: Path, elsewhere: bool
     ) -> None:
-        self._models, self._tolerance, self._scratch = (original, other), tolerance, scratch
-        self._elsewhere = elsewhere
+        self._original, self._other = original, other
+        self._tolerance, self._scratch, self._elsewhere = tolerance, scratch, elsewhere
         self._probes: dict[str, list[_Probe]] = {}
         self._stack = contextlib.ExitStack()
 
@@ -112,7 +114,10 @@ class TieJudge:
         self, signature: str, output: str, request: Request, expected: Array, actual: Array
     ) -> NearTie | None:
         if signature not in self._probes:
-            self._probes[signature] = [_Probe(model, signature) for model in self._models]
+            self._probes[signature] = [
+                _Probe(self._original, signature, is_original=True),
+                _Probe(self._other, signature, is_original=False),
+            ]
         original, other = probes = self._probes[signature]
         if not all(probe.feeding[output] for probe in probes) or expected.dtype != actual.dtype:
             return None
@@ -122,7 +127,7 @@ class TieJudge:
             ours, theirs = (probe.floats(request, output) for probe in probes)
             error = max(min((relative_error(a, b) for b in theirs), default=math.inf) for a in ours)
             # Equal floats make equal choices. But a probe is neither compiled nor batched.
-            may_differ = error or self._elsewhere or _runs_otherwise(self._models[1])
+            may_differ = error or self._elsewhere or _runs_otherwise(self._other)
             if error > self._tolerance or not may_differ:
                 return None
             agreement = self._agreement(expected, actual, original.shaken(request, output))
@@ -163,8 +168,7 @@ def _choices(graph: Graph, rounded_inputs: bool = False) -> Iterator[Node]:
     rounded = set(graph.inputs) if rounded_inputs else set()
     for node in graph.nodes():
         fed = not rounded.isdisjoint(tensor.node for tensor in node.inputs)
-        inner = [inner for body in node.bodies for inner in body.all_nodes()]
-        if fed or any(member.op in HEAVY for member in [node, *inner]):
+        if fed or multiplies(node):
             rounded.add(node)
         floats = any(t.dtype in types.FLOATS and t.node in rounded for t in node.inputs)
         if floats and _is_choice(node):
@@ -221,19 +225,16 @@ def _noisy(x: Tensor, tolerance: float) -> Tensor:
     exact, and stay.
     """
 
-    def number(amount: float) -> Tensor:
-        scalar = constant(amount, x.dtype)
-        scalar.node.controls = [x.node]  # Keeps it in the frame of a TF1 loop.
-        return scalar
-
-    def whole(amount: list[int]) -> Tensor:
-        vector = constant(amount)
-        vector.node.controls = [x.node]
-        return vector
+    def number(amount: float | list[int], dtype: int = x.dtype) -> Tensor:
+        made = constant(amount, dtype)
+        made.node.controls = [x.node]  # Keeps it in the frame of a TF1 loop.
+        return made
 
     uniform = apply("RandomUniform", apply("Shape", x), dtype=x.dtype)
     noise = apply("Mul", apply("Sub", uniform, number(0.5)), number(2 * tolerance))
-    capped = apply("Reshape", apply("Minimum", apply("Abs", x), number(1)), whole([-1]))
-    typical = apply("Mul", apply("Sign", x), apply("Mean", capped, whole([0])))
+    capped = apply(
+        "Reshape", apply("Minimum", apply("Abs", x), number(1)), number([-1], types.INT32)
+    )
+    typical = apply("Mul", apply("Sign", x), apply("Mean", capped, number([0], types.INT32)))
     offset = apply("Mul", noise, typical)
     return apply("AddV2", apply("Mul", x, apply("AddV2", noise, number(1))), offset)

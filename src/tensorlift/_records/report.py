@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 from tensorlift._records.base import Record
 from tensorlift._records.plan import Plan
 
 Outcome = Literal["equal", "close", "near_tie", "not_compared", "different"]
+OUTCOMES = get_args(Outcome)  # From the best to the worst.
 
 
 @dataclass(frozen=True)
@@ -133,7 +134,8 @@ class Report(Record):
     """The result of `convert`, which is also stored with the model.
 
     Attributes:
-        dropped_attributes: What `tf.saved_model.load` offered on the original besides signatures.
+        dropped_attributes: What `tf.saved_model.load` offered on the original besides signatures,
+            without what is private or Keras's own.
         serving_command: How to start TF Serving on the output, with any flag that it needs.
         evidence: What was run, what was only compiled, and what was not checked.
     """

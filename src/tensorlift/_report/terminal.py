@@ -20,11 +20,12 @@ from tensorlift._records.report import (
     StageChoice,
     Verification,
 )
-from tensorlift._report.text import count, first, plain, some, table, tensor
+from tensorlift._report.facts import DECIDED, attribute_notes, held_stages
+from tensorlift._report.text import count, first, memory, plain, some, table, tensor
 
 _Signature = TypeVar("_Signature", SignaturePlan, SignatureReport, SignatureCheck, StageChoice)
 _BODIES = 6
-_DECIDED = {"timing": "by timing", "rules": "by fixed rules", "recipe": "by the recipe"}
+_COLUMNS, _PADDED = 3, ", padded {}"
 
 
 def show_plan(plan: Plan) -> Iterator[RenderableType]:
@@ -33,6 +34,7 @@ def show_plan(plan: Plan) -> Iterator[RenderableType]:
         # The inside of a host loop or branch is listed, indented, if it has a device stage.
         holders = (stage.inside for stage in signature.stages if stage.placement == "device")
         opened = list(dict.fromkeys(filter(None, holders)))
+        held = held_stages(signature.stages)
         share = f"{signature.device_flops_share:.1%} of FLOPs in device stages"
         yield plain(f"Stages of {names} at batch {plan.batch_size}: {share}", "bold")
         yield table(
@@ -40,8 +42,8 @@ def show_plan(plan: Plan) -> Iterator[RenderableType]:
             (
                 (
                     f"  {stage.name}" if stage.inside else stage.name,
-                    str(len(stage.ops)),
-                    count(stage.flops),
+                    str(sum(len(one.ops) for one in [stage, *held[stage.name]])),
+                    count(sum(one.flops for one in [stage, *held[stage.name]])),
                     first(map(tensor, stage.inputs), 3),
                     first(map(tensor, stage.outputs), 3),
                 )
@@ -49,6 +51,8 @@ def show_plan(plan: Plan) -> Iterator[RenderableType]:
                 if not stage.inside or stage.inside in opened[:_BODIES]
             ),
         )
+        if opened:
+            yield plain("An indented stage is in a loop or branch, and counts towards its holder.")
         if opened[_BODIES:]:
             yield plain(f"{len(opened) - _BODIES} more loops and branches hold device stages.")
         reasons: defaultdict[str, Counter[str]] = defaultdict(Counter)
@@ -91,10 +95,9 @@ def _case(one: Compilation) -> str:
 
 
 def _bytes(amount: int | None, form: str = "{}") -> str:
-    return "" if amount is None else form.format(count(amount, "B"))
+    return "" if amount is None else form.format(memory(amount))
 
 
-_COLUMNS, _PADDED = 3, ", padded {}"
 _FIGURES: dict[str, Callable[[Compilation], str | list[str]]] = {
     "Sends": lambda one: first(map(tensor, one.inputs), 3),
     "Bytes in": lambda one: _bytes(one.bytes_in) + _bytes(one.padded_bytes_in, _PADDED),
@@ -143,9 +146,7 @@ def show_report(report: Report) -> Iterator[RenderableType]:
         yield ""
         yield from _signature(names, signature)
     yield ""
-    if report.dropped_attributes:
-        dropped = some(report.dropped_attributes, 12)
-        yield plain(f"Only signatures are kept. Dropped Python attributes: {dropped}")
+    yield from map(plain, attribute_notes(report))
     yield from _notes(report.notes)
     yield from map(plain, report.evidence if report.target != "cpu" else ())
     yield plain(f"Wrote {report.destination}. To serve it:", "bold")
@@ -159,7 +160,7 @@ def _signature(names: str, signature: SignatureReport) -> Iterator[RenderableTyp
         yield plain(f"Left {names} as it was: {signature.reason}", "bold yellow")
     for stages, stage in _alike(signature.stages):
         options = ", ".join(stage.options) or "no option"
-        yield plain(f"  {stages}: {options}, {_DECIDED[stage.decided_by]}")
+        yield plain(f"  {stages}: {options}, {DECIDED[stage.decided_by]}")
         for candidate in stage.candidates:
             yield plain(f"    tried {candidate.options[-1]}: {_result(candidate)}", "dim")
     for lap in signature.timings:

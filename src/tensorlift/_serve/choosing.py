@@ -6,9 +6,8 @@ import contextlib
 import functools
 from collections.abc import Collection, Mapping
 
-from tensorlift._convert import timing
 from tensorlift._convert.bench import Bench
-from tensorlift._convert.requests.fit import has_batch
+from tensorlift._convert.requests.fit import declared_shapes, has_batch
 from tensorlift._convert.requests.shaping import with_rows
 from tensorlift._engines.base import Arrays, Function
 from tensorlift._graph.session import Request, Response, RunError
@@ -26,7 +25,7 @@ from tensorlift._serve.choices import (
     Pick,
 )
 from tensorlift._serve.forms import Forms
-from tensorlift._serve.racing import BUDGET, StageRace, climb, milliseconds
+from tensorlift._serve.racing import StageRace, climb, milliseconds, time_each
 from tensorlift._serve.routing import routes_of, signature_rows
 from tensorlift._serve.settings import Serving
 from tensorlift._serve.workshop import Assembly, Workshop
@@ -123,10 +122,9 @@ class _Chooser:
             def say(form: str, stage: str = stage) -> None:
                 self._options.say(f"Trying {stage} of {name} on {form}")
 
-            insists, tolerance = self._serving.insists, self._options.allowed_error
-            StageRace(tasks[stage], self._forms, insists, tolerance, say).run(
-                stages[stage], inputs[stage]
-            )
+            tolerance = self._options.allowed_error
+            race = StageRace(tasks[stage], self._forms, self._serving, tolerance, say)
+            race.run(stages[stage], inputs[stage])
         return all(found.picks for found in stages.values())
 
     def _race_routes(
@@ -158,7 +156,9 @@ class _Chooser:
             found.picks = [race(size, arrays) for size, arrays in sorted(wanted.items())]
         else:
             found.picks = climb(
-                counts, lambda n: race(n, rows.window(counts[most], 0, min(most, n), n))
+                counts,
+                lambda n: race(n, rows.window(counts[most], 0, min(most, n), n)),
+                further=self._serving.climbs,
             )
 
     def _functions(
@@ -172,10 +172,7 @@ class _Chooser:
     ) -> dict[str, float]:
         if name in self._bench.reference.changes_state:  # Many calls may fill a queue, and block.
             return {route: 1.0 for route in (STORED, SPLIT) if route in functions}
-        laps = timing.race(
-            [functools.partial(f, arrays) for f in functions.values()], BUDGET * len(functions)
-        )
-        return {r: laps[0].seconds / lap.speedup for r, lap in zip(functions, laps, strict=True)}
+        return time_each(functions, arrays)
 
     def _pick(self, name: str, size: int) -> Pick:
         wrong, measured = self._wrong[name], self._times[name][size]
@@ -233,11 +230,7 @@ class _Chooser:
 
     def _row_outputs(self, name: str) -> list[str]:
         signature = self._model.signatures[name]
-        declared = zip(
-            signature.feeds, (n.attrs["shape"] for n in signature.graph.inputs), strict=True
-        )
-        shapes = dict(declared)
-        kept = list(signature.fetches)
+        shapes, kept = declared_shapes(signature), list(signature.fetches)
         for request, answer in self._bench.reference.answers(name):
             sizes = {
                 len(x)

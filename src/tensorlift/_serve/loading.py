@@ -46,9 +46,8 @@ def load(
         samples = own or samples or _warmup(source)
         made = manifest.read_conversion(source.folder)
         sizes = tuple(sorted({*options.batch_sizes, *made.batch_sizes}))
-        tolerance = Options(precision=made.precision).allowed_error
         options = dataclasses.replace(
-            options, batch_sizes=sizes, shapes=made.shapes, tolerance=tolerance
+            options, batch_sizes=sizes, shapes=made.shapes, tolerance=made.allowed_error
         )
         forms = Forms(serving, made.settings.precision, options.threads)
         workshop = Workshop(
@@ -56,7 +55,7 @@ def load(
         )
         devices = [(device.platform, device.device_kind) for device in forms.devices]
         asked = (serving.engine, source.model.tags, list(source.model.signatures), options.threads)
-        shapes = (sizes, _shapes(source, samples))
+        shapes = (sizes, serving.climbs, _shapes(source, samples))
         memory = Memory(source.folder, tf.__version__, devices, asked, made, shapes)
 
         def find_out() -> Choices:
