@@ -195,8 +195,7 @@ def _first_floats(graph: Graph, besides: Sequence[Tensor] = ()) -> list[Tensor]:
     later: set[Node] = set()
     found: list[Tensor] = []
     for node in ancestors(tensor.node for tensor in graph.outputs):
-        inner = (inner for body in node.bodies for inner in body.all_nodes())
-        if node in choices or not choices.isdisjoint(inner):
+        if not choices.isdisjoint(node.all_nodes()):
             found += [t for t in _floats(node.inputs) if t.node not in later]
             later.add(node)
         elif not later.isdisjoint(tensor.node for tensor in node.inputs):

@@ -66,6 +66,11 @@ def function_names(proto: Any) -> list[str]:
     return [function.name for function in proto.list.func]
 
 
+def names_used(proto: Any) -> list[str]:
+    """Each name by which a NodeDef may mean a function. TF1 uses one as an op."""
+    return [proto.op, *(name for value in proto.attr.values() for name in function_names(value))]
+
+
 def names_functions(values: Mapping[str, Any]) -> bool:
     """Whether any of a node's attributes is a function that is carried along unread."""
     return any(isinstance(v, Opaque) and function_names(v.proto()) for v in values.values())

@@ -225,8 +225,7 @@ class Decoder:
                 self.library[name] = self._functions[name]
                 for proto in self.library[name].node_def:
                     self._check_known(proto)
-                    names.append(proto.op)
-                    names += [n for a in proto.attr.values() for n in attrs.function_names(a)]
+                    names += attrs.names_used(proto)
 
     def _check_known(self, proto: Any) -> None:
         if proto.op not in self._functions and not ops.exists(proto.op):

@@ -69,8 +69,7 @@ def _is_handle(tensor: Tensor) -> bool:
 def is_random(node: Node) -> bool:
     """Whether it may draw random numbers. A function that is carried along unread may."""
     return any(
-        _RANDOM.fullmatch(inner.op) or names_functions(inner.attrs)
-        for inner in [node, *(inner for body in node.bodies for inner in body.all_nodes())]
+        _RANDOM.fullmatch(inner.op) or names_functions(inner.attrs) for inner in node.all_nodes()
     )
 
 

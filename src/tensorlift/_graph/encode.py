@@ -204,8 +204,7 @@ class Encoder:
                 self._kept.add(name)
                 self._proto.library.function.append(self._library[name])
                 for proto in self._library[name].node_def:
-                    names.append(proto.op)
-                    names += [n for a in proto.attr.values() for n in attrs.function_names(a)]
+                    names += attrs.names_used(proto)
 
 
 def _digest(function: Any) -> bytes:

@@ -15,6 +15,7 @@ import numpy as np
 from tensorlift._errors import InputError
 from tensorlift._graph import types
 from tensorlift._graph.meta_graph import signature_defs
+from tensorlift._graph.model import with_port
 from tensorlift._graph.tensorflow import tf
 from tensorlift._records.image_input import EXAMPLE, FEATURE, PIXELS, ImageInput
 
@@ -49,7 +50,7 @@ def change_image_inputs(meta_graph: Any, wanted: ImageInput, names: Collection[s
                 f"{name} has several inputs that could be images: {', '.join(found)}. "
                 f"Name one, as in --input-type {next(iter(found))}={wanted.kind}."
             )
-        inputs |= {_tensor(definition.inputs[key].name): taken for key, taken in found.items()}
+        inputs |= {with_port(definition.inputs[key].name): taken for key, taken in found.items()}
     if not inputs:
         raise InputError(
             f"--input-type found no input{f' {wanted.name!r}' * bool(wanted.name)} that takes "
@@ -67,19 +68,15 @@ def change_image_inputs(meta_graph: Any, wanted: ImageInput, names: Collection[s
         graph.node.extend(added.node)
         graph.library.function.extend(added.library.function)
         for definition in definitions.values():
-            for info in (i for i in definition.inputs.values() if _tensor(i.name) == old):
+            for info in (i for i in definition.inputs.values() if with_port(i.name) == old):
                 info.name, info.dtype = given.name, given.dtype.as_datatype_enum
                 info.tensor_shape.CopyFrom(given.shape.as_proto())
-            for info in (i for i in definition.outputs.values() if _tensor(i.name) == old):
+            for info in (i for i in definition.outputs.values() if with_port(i.name) == old):
                 info.name = made.name
 
 
-def _tensor(name: str) -> str:
-    return name if ":" in name else f"{name}:0"
-
-
 def _rewired(text: str, old: str, made: Any) -> str:
-    if _tensor(text.lstrip("^")) != old:
+    if with_port(text.lstrip("^")) != old:
         return text
     return f"^{made.op.name}" if text[0] == "^" else str(made.name)
 

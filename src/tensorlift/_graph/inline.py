@@ -9,11 +9,9 @@ from tensorlift._graph.editor import Editor
 from tensorlift._graph.ir import Graph, Node, Tensor, copy_nodes, make
 
 
-def inline_calls(graph: Graph) -> bool:
+def inline_calls(graph: Graph) -> None:
     """Inline the calls in this graph and in their bodies. Compiled ones stay as they are."""
-    editor = Editor(graph)
-    inline_calls_with(editor)
-    return editor.changed
+    inline_calls_with(Editor(graph))
 
 
 def inline_calls_with(editor: Editor) -> None:

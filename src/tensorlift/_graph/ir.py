@@ -81,6 +81,12 @@ class Node:
         """The nodes that this one waits for."""
         return [tensor.node for tensor in self.inputs] + self.controls
 
+    def all_nodes(self) -> Iterator[Node]:
+        """This node, and those in its bodies at any depth."""
+        yield self
+        for body in self.bodies:
+            yield from body.all_nodes()
+
     def operands(self) -> list[tuple[str, Tensor]]:
         """Each input with the name that the op's definition gives it."""
         arguments = [] if self.pinned else ops.get(self.op).input_arguments(self.attrs)

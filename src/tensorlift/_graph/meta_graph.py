@@ -12,8 +12,8 @@ from google.protobuf.message import DecodeError
 from tensorlift._errors import InputError
 from tensorlift._graph.limits import MAX_BYTES, size_text
 from tensorlift._graph.tensorflow import AssetFileDef, SavedModel
+from tensorlift.checkpoint._locate import MODEL_FILES
 
-MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 _INIT_SIGNATURE = "__saved_model_init_op"
 _NOT_SERVED = (_INIT_SIGNATURE, "__saved_model_train_op")
 
@@ -41,9 +41,13 @@ def parse_file(path: Path, proto: Any) -> Any:
     return proto
 
 
+def graph_file(folder: Path) -> Path:
+    return next(folder / name for name in MODEL_FILES if (folder / name).exists())
+
+
 def read_meta_graph(folder: Path, tags: Collection[str] | None) -> tuple[Any, list[str]]:
     """The graph with these tags (by default the only one, or `serve`), and the other tag sets."""
-    path = next(folder / name for name in MODEL_FILES if (folder / name).exists())
+    path = graph_file(folder)
     graphs = parse_file(path, SavedModel()).meta_graphs
     if not graphs:
         raise InputError(f"{path} is empty or holds no graph. Copy or export it again.")

@@ -34,8 +34,11 @@ def components(infos: Mapping[str, Any]) -> Iterator[tuple[str, Any, str]]:
 
 def tensor_names(infos: Mapping[str, Any]) -> dict[str, str]:
     """The tensor behind each key, always with its port."""
-    names = {key: getattr(message, name) for key, message, name in components(infos)}
-    return {key: name if ":" in name else f"{name}:0" for key, name in names.items()}
+    return {key: with_port(getattr(message, name)) for key, message, name in components(infos)}
+
+
+def with_port(name: str) -> str:
+    return name if ":" in name else f"{name}:0"
 
 
 def positional(arrays: Iterable[Array]) -> dict[str, Array]:
@@ -77,7 +80,7 @@ class Signature:
         """A signature for any graph, whose keys sort in the order of its inputs and outputs."""
         definition = SignatureDef(method_name=PREDICT)
         for infos, kind, tensors in (
-            (definition.inputs, "input", [node[0] for node in graph.inputs]),
+            (definition.inputs, "input", graph.parameters),
             (definition.outputs, "output", graph.outputs),
         ):
             for index, tensor in enumerate(tensors):

@@ -25,13 +25,13 @@ _SHAPE_SIZED = 64
 def proved(graph: Graph) -> dict[Tensor, Shape]:
     """Shapes that hold for every request that gets as far as the tensor."""
     given = graph.input_shapes or [None] * len(graph.inputs)
-    inputs = {node[0]: shape for node, shape in zip(graph.inputs, given, strict=True)}
+    inputs = dict(zip(graph.parameters, given, strict=True))
     return infer(graph.nodes(), inputs, believe=False) or {}
 
 
 def expected(graph: Graph, input_shapes: Sequence[Shape]) -> dict[Tensor, Shape]:
     """Shapes for inputs of the given shapes, believing what loops and branches declare."""
-    inputs = {node[0]: shape for node, shape in zip(graph.inputs, input_shapes, strict=True)}
+    inputs = dict(zip(graph.parameters, input_shapes, strict=True))
     return infer(graph.nodes(), inputs, believe=True) or proved(graph)
 
 

@@ -15,13 +15,14 @@ from tensorlift._errors import InputError
 from tensorlift._graph.frozen import wrap_frozen_graph
 from tensorlift._graph.image_input import change_image_inputs
 from tensorlift._graph.keras_file import export_keras
-from tensorlift._graph.meta_graph import MODEL_FILES, read_meta_graph
+from tensorlift._graph.meta_graph import graph_file, read_meta_graph
 from tensorlift._graph.model import Model
 from tensorlift._graph.read import read_model
 from tensorlift._graph.session import RunError, Session
 from tensorlift._graph.tensorflow import tf
 from tensorlift._graph.unsafe import unsafe_ops
 from tensorlift._records.image_input import ImageInput
+from tensorlift.checkpoint._locate import MODEL_FILES, is_saved_model
 from tensorlift.storage._paths import is_within
 
 _GRAPH_SUFFIXES = (".pb", ".pbtxt")
@@ -77,10 +78,6 @@ def locate(path: str) -> str:
     inside = [n for n in names if is_saved_model(storage.join(path, n))] + files
     hint = f"Did you mean {storage.join(path, inside[0])}?" if inside else "Give a model's folder."
     raise InputError(f"{path} holds no saved_model.pb and no numbered version with one. {hint}")
-
-
-def is_saved_model(path: str) -> bool:
-    return storage.is_dir(path) and any(storage.exists(storage.join(path, n)) for n in MODEL_FILES)
 
 
 def open_source(
@@ -142,8 +139,7 @@ def carried_files(folder: Path) -> list[str]:
 
 def _check_assets(folder: Path, model: Model, allow_unsafe: bool) -> None:
     # Caches and build systems make a model out of links. Then its files lie by its real graph.
-    graph_file = next(folder / name for name in MODEL_FILES if (folder / name).exists())
-    homes = (folder, graph_file.resolve().parent)
+    homes = (folder, graph_file(folder).resolve().parent)
     paths = [asset.source for asset in model.assets] + [folder / n for n in carried_files(folder)]
     for path in paths:
         if not allow_unsafe and not any(is_within(path, home) for home in homes):

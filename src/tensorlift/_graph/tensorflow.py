@@ -1,4 +1,4 @@
-"""The one place where TensorFlow, and its private modules, are imported."""
+"""Where the code that reads, converts and runs graphs gets TensorFlow and its private modules."""
 
 from __future__ import annotations
 

@@ -17,10 +17,10 @@ from tensorlift._graph import types
 from tensorlift._graph.ir import Graph, Node, Tensor, apply, constant, reshape, transpose
 from tensorlift._graph.tensorflow import xla_data
 from tensorlift._graph.types import Shape
+from tensorlift._lowering.crossing import Sizes
 from tensorlift._planner.cost import HEAVY, SLIDING
 
 _HIGHEST = xla_data.PrecisionConfig(operand_precision=["HIGHEST"] * 2).SerializeToString()
-_Sizes = tuple[int, ...]
 
 
 def products(graph: Graph, dtypes: Collection[int]) -> list[Node]:
@@ -43,13 +43,13 @@ def ask(node: Node, shapes: Mapping[Tensor, Shape]) -> bool:
     return result is not None
 
 
-def _sizes(tensor: Tensor, shapes: Mapping[Tensor, Shape]) -> _Sizes | None:
+def _sizes(tensor: Tensor, shapes: Mapping[Tensor, Shape]) -> Sizes | None:
     while tensor not in shapes and tensor.node.op == "Cast":
         tensor = tensor.node.inputs[0]
     return tensor.node.value.shape if tensor.node.value else types.static(shapes.get(tensor))
 
 
-def _dot(node: Node, *sizes: _Sizes) -> Tensor | None:
+def _dot(node: Node, *sizes: Sizes) -> Tensor | None:
     *labels, result = _labels(node, [len(shape) for shape in sizes])
     operands = list(node.inputs)
     lengths = [dict(zip(own, s, strict=True)) for own, s in zip(labels, sizes, strict=True)]
@@ -97,7 +97,7 @@ def _labels(node: Node, ranks: list[int]) -> list[list[str]]:
 
 
 def _convolution(
-    node: Node, x: Tensor, kernel: Tensor, given: _Sizes, window: _Sizes, result: _Sizes
+    node: Node, x: Tensor, kernel: Tensor, given: Sizes, window: Sizes, result: Sizes
 ) -> Tensor | None:
     rank, transposed = len(given), "Backprop" in node.op
     if node.op == "Conv" or len(window) != rank:

@@ -1,7 +1,9 @@
 """Lower one stage: a program for each case that it will see, and the host's code around them.
 
-guard  ->  pack  ->  [batch  ->]  program  ->  unpack  [->  fallback, if not valid]
-       ->  fallback
+A request takes one of two ways:
+
+    guard  ->  pack  ->  [batch  ->]  program  ->  unpack  [->  fallback, if not valid]
+           ->  fallback
 """
 
 from __future__ import annotations

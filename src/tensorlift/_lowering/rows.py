@@ -19,6 +19,7 @@ from tensorlift._graph.editor import integers, is_constant, value
 from tensorlift._graph.evaluate import evaluate
 from tensorlift._graph.ir import Graph, Node, Tensor
 from tensorlift._lowering.opened import Opened
+from tensorlift._passes._linear import VIEWS
 
 SIZES = (1009, 1013)
 _KEEP_ORDER = ops.ELEMENTWISE | {
@@ -27,7 +28,6 @@ _KEEP_ORDER = ops.ELEMENTWISE | {
     *("Bitcast", "BroadcastTo", "ConcatV2", "GatherV2", "MirrorPad", "OneHot", "Pack", "Pad"),
     *("PadV2", "Slice", "Split", "SplitV", "StridedSlice", "Tile", "Transpose", "Unpack"),
 }
-_VIEWS = frozenset({"EnsureShape", "ExpandDims", "Reshape", "Squeeze"})
 _ALONG_OPERAND = frozenset({"Cumprod", "Cumsum", "CumulativeLogsumexp", "ReverseV2", "Roll"})
 _ALONG_LAST = {
     **dict.fromkeys(("LogSoftmax", "Softmax", "TopKV2", "FFT", "IFFT", "RFFT", "IRFFT"), 1),
@@ -174,14 +174,14 @@ class RowProof:
         run = next(iter(runs), None)
         if node.op == "Squeeze" and not node.attrs["squeeze_dims"]:
             raise _mixes(node, "drops the batch if that is one row")
-        if node.op in _VIEWS:
+        if node.op in VIEWS:
             run = run or self._shape(node.inputs[0])[given[0].axis] // SIZES[0]
             stride = run * math.prod(self._shape(node.inputs[0])[given[0].axis + 1 :])
             run, rest = divmod(stride, math.prod(shape[axis + 1 :]) or 1)
             if rest or not run:
                 raise _mixes(node, "mixes rows")
         resized = any(self._shape(node.inputs[p])[r.axis] != shape[axis] for p, r in given.items())
-        may_resize = node.op in _VIEWS or node.op in ("BatchToSpaceND", "SpaceToBatchND")
+        may_resize = node.op in VIEWS or node.op in ("BatchToSpaceND", "SpaceToBatchND")
         whole = shape[axis] % (SIZES[0] * (run or 1)) == 0
         if len(runs) > 1 or not whole or (resized and not may_resize) or self._crosses(node, given):
             raise _mixes(node, "mixes rows")
@@ -208,7 +208,7 @@ class RowProof:
         if node.op == "Einsum" and len(node.inputs) > 1:  # A label that one side sums alone.
             labels = node.attrs["equation"].decode()
             return any(labels.count(label) == 1 for label in labels if label.isalpha())
-        if node.op not in _KEEP_ORDER and node.op not in _VIEWS:
+        if node.op not in _KEEP_ORDER and node.op not in VIEWS:
             raise _mixes(node, "is not known to keep rows apart")
         return False
 

@@ -1,10 +1,12 @@
 """Bring activations into the forms that TensorFlow fuses into the product before them.
 
-Maximum(x, 0)                    ->  Relu(x)
-Minimum(Relu(x), 6)              ->  Relu6(x)
-Maximum(x, a * x), 0 < a < 1     ->  LeakyRelu(x)
-Relu(Reshape(BiasAdd(y)))        ->  Reshape(Relu(BiasAdd(y)))
-Relu(Conv(x, w))                 ->  Relu(BiasAdd(Conv(x, w), 0))
+    Maximum(x, 0)                    ->  Relu(x)
+    Minimum(Relu(x), 6)              ->  Relu6(x)
+    Maximum(x, a * x), 0 < a < 1     ->  LeakyRelu(x)
+    Relu(Reshape(BiasAdd(y)))        ->  Reshape(Relu(BiasAdd(y)))
+    Relu(Conv(x, w))                 ->  Relu(BiasAdd(Conv(x, w), 0))
+
+Declines for types other than float32, and moves nothing past a value that has another user.
 """
 
 from __future__ import annotations

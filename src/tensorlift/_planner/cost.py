@@ -25,8 +25,7 @@ _PICKS = ("Gather", "ResourceGather", "Slice", "StridedSlice", "TensorList", "Sp
 
 def multiplies(node: Node) -> bool:
     """Whether the node is a convolution or matrix product, or holds one."""
-    inner = (inner for body in node.bodies for inner in body.all_nodes())
-    return any(one.op in HEAVY for one in [node, *inner])
+    return any(one.op in HEAVY for one in node.all_nodes())
 
 
 def _guess(shape: Sequence[int | None], batch_size: int) -> list[int]:

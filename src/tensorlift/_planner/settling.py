@@ -26,8 +26,7 @@ def unsettled(graph: Graph, costs: Costs) -> dict[str, Reason]:
         return any(shape is None or None in shape[1:] for shape in found)
 
     def resizes(node: Node) -> bool:
-        inner = (inner for body in node.bodies for inner in body.all_nodes())
-        return any(one.op.startswith(_RESIZES) for one in [node, *inner])
+        return any(one.op.startswith(_RESIZES) for one in node.all_nodes())
 
     firsts = [n for n in nodes if n in costs.heavy and late.isdisjoint(t.node for t in n.inputs)]
     settles = bool(firsts) and all(node.op in SLIDING and not is_open(node) for node in firsts)

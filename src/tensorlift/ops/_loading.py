@@ -15,6 +15,7 @@ from typing import Any
 
 from tensorlift import storage
 from tensorlift._errors import InputError
+from tensorlift.checkpoint._locate import is_saved_model
 from tensorlift.ops._tensors import tensorflow, with_paths
 
 _GLOB = set("[]*?")
@@ -25,8 +26,7 @@ def load(path: str) -> Any:
     tf = tensorflow()
     if not storage.exists(path):
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
-    markers = (storage.join(path, f"saved_model.{suffix}") for suffix in ("pb", "pbtxt"))
-    if not any(map(storage.exists, markers)):
+    if not is_saved_model(path):
         raise InputError(f"{path} has no saved_model.pb. Name the folder that holds that file.")
     scratch = tempfile.mkdtemp(prefix="tensorlift-module-")
     try:
