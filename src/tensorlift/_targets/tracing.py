@@ -57,11 +57,19 @@ def trace(
     handles = (node.name for node in proto.node if node.op == "VarHandleOp")
     arguments |= dict.fromkeys(handles, ((), types.RESOURCE))
 
+    # TensorFlow 2.20 refuses to compile a function with a placeholder, even one that is unused.
+    sources = {name: f"tensorlift_argument_{index}:0" for index, name in enumerate(arguments)}
+    for stand_in in (node for node in proto.node if node.name in arguments):
+        name = stand_in.name
+        stand_in.Clear()
+        stand_in.name, stand_in.op, stand_in.input[:] = name, "Identity", [sources[name]]
+        stand_in.attr["T"].type = arguments[name][1]
+
     for definition in proto.library.function:
         register_function(definition)
 
     def program(*tensors: Any) -> Any:
-        feeds = {f"{name}:0": tensor for name, tensor in zip(arguments, tensors, strict=True)}
+        feeds = dict(zip(sources.values(), tensors, strict=True))
         fetches = [f"{names[result.node]}:0" for result in results]
         return tf.import_graph_def(proto, feeds, fetches, name="")
 
