@@ -48,9 +48,15 @@ def _op(op: str, *inputs: Tensor | Any) -> Tensor:
     return apply(op, *(x if isinstance(x, Tensor) else constant(x, dtype) for x in inputs))
 
 
-def _as_written(x: Tensor) -> Tensor:
-    """Stop the compiler from fusing a product into a sum, or dividing by multiplying."""
-    return apply("XlaOptimizationBarrier", x)
+def _as_written(x: Tensor, value: float | None = None) -> Tensor:
+    """Stop the compiler from fusing a product into a sum, or dividing by multiplying.
+
+    Gives `x`, or `value` in its shape. On a CPU, TensorFlow 2.20 drops the barrier too early, but
+    it cannot see through the test for NaN.
+    """
+    choices = (x, np.nan) if value is None else (value, x)
+    hidden = _op("SelectV2", _op("Equal", x, x), *choices)
+    return apply("XlaOptimizationBarrier", hidden)
 
 
 def _top_k(node: Node) -> list[Tensor]:
@@ -99,7 +105,7 @@ def _samples(start: Tensor, end: Tensor, size: Tensor, count: int) -> Tensor:
     if count == 1:
         return _op("Mul", _op("Mul", _op("AddV2", start, end), 0.5), last)
     span = _op("Mul", _op("Sub", end, start), last)
-    steps = _as_written(_op("AddV2", _op("ZerosLike", span), count - 1))
+    steps = _as_written(span, count - 1)
     offsets = _op("Mul", reshape(_op("RealDiv", span, steps), -1, 1), np.arange(count))
     first = reshape(_op("Mul", start, last), -1, 1)
     return _op("AddV2", _as_written(first), _as_written(offsets))
