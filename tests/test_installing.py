@@ -95,6 +95,12 @@ def test_the_other_commands_say_what_to_install(base_install, model, tmp_path, l
     assert re.fullmatch(r"Error: .*pip install 'tensorlift\[cpu\]'\n", done.stderr)
 
 
+def test_doctor_says_what_to_install(base_install):
+    result = base_install("doctor")
+    assert result.returncode == 1
+    assert "pip install 'tensorlift[cpu]'" in result.stdout
+
+
 def test_a_conversion_shows_nothing_of_tensorflows_log(model, tmp_path):
     environment = {k: v for k, v in os.environ.items() if k != "TF_CPP_MIN_LOG_LEVEL"}
     done = command("convert", model, tmp_path / "out", "--no-tune", "--xla", env=environment)

@@ -90,7 +90,19 @@ def import_tensorflow(*, for_training: bool = False) -> None:
     # Verification sends requests that are meant to fail, and TensorFlow logs each failure.
     quiet = os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2" if for_training else "3") != "0"
     with held_stderr() if quiet else contextlib.nullcontext():
-        importlib.import_module("tensorflow")
+        _apply_log_level(importlib.import_module("tensorflow"))
+
+
+def _apply_log_level(tf: Any) -> None:
+    """TensorFlow 2.20 logs partly through Abseil, and never tells it `TF_CPP_MIN_LOG_LEVEL`."""
+    import ctypes
+
+    level = os.environ["TF_CPP_MIN_LOG_LEVEL"]
+    if level not in ("1", "2", "3") or not tf.__version__.startswith("2.20."):
+        return
+    with contextlib.suppress(OSError, AttributeError):  # Another build is only more talkative.
+        library = ctypes.CDLL(os.path.join(tf.sysconfig.get_lib(), "libtensorflow_framework.so.2"))
+        library["_ZN4absl12lts_2025012714SetMinLogLevelENS0_18LogSeverityAtLeastE"](int(level))
 
 
 def allow_thread_counts() -> bool:

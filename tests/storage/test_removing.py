@@ -3,6 +3,7 @@
 Real roots go only to `check_removable`, which changes nothing.
 """
 
+import errno
 import os
 
 import fsspec
@@ -110,7 +111,7 @@ def test_no_link_is_followed(tmp_path, action):
 @pytest.mark.parametrize("action", [storage.remove, storage.reset_dir])
 def test_a_failure_is_not_hidden(root, fill, monkeypatch, action):
     def refuse(*_, **__):
-        raise PermissionError("held")
+        raise PermissionError(errno.EACCES, "held")
 
     fill("out/deep/a")
     with monkeypatch.context() as patch:

@@ -210,13 +210,14 @@ def _floats(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _shake(graph: Graph, tolerance: float) -> Graph:
+    seeds = itertools.count(1)  # So that the same models get the same verdict each time.
     for node in list(_choices(graph)):
-        shaken = {tensor: _noisy(tensor, tolerance) for tensor in _floats(node.inputs)}
+        shaken = {t: _noisy(t, tolerance, next(seeds)) for t in _floats(node.inputs)}
         node.inputs = [shaken.get(tensor, tensor) for tensor in node.inputs]
     return graph
 
 
-def _noisy(x: Tensor, tolerance: float) -> Tensor:
+def _noisy(x: Tensor, tolerance: float, seed: int) -> Tensor:
     """x * (1 + tolerance * u) + tolerance * u * typical, for u between -1 and 1.
 
     A sum near zero carries the rounding of its larger terms, hence the typical size. It is capped
@@ -229,7 +230,7 @@ def _noisy(x: Tensor, tolerance: float) -> Tensor:
         made.node.controls = [x.node]  # Keeps it in the frame of a TF1 loop.
         return made
 
-    uniform = apply("RandomUniform", apply("Shape", x), dtype=x.dtype)
+    uniform = apply("RandomUniform", apply("Shape", x), dtype=x.dtype, seed=seed)
     noise = apply("Mul", apply("Sub", uniform, number(0.5)), number(2 * tolerance))
     capped = apply(
         "Reshape", apply("Minimum", apply("Abs", x), number(1)), number([-1], types.INT32)

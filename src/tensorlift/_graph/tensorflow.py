@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
 import functools
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -47,19 +44,6 @@ __all__ = [
     "tf",
     "xla_data",
 ]
-
-
-def _apply_log_level() -> None:
-    """TensorFlow 2.20 logs partly through Abseil, and never tells it `TF_CPP_MIN_LOG_LEVEL`."""
-    level = os.environ.get("TF_CPP_MIN_LOG_LEVEL")
-    if level not in ("1", "2", "3") or not tf.__version__.startswith("2.20."):
-        return
-    with contextlib.suppress(OSError, AttributeError):  # Another build is only more talkative.
-        library = ctypes.CDLL(os.path.join(tf.sysconfig.get_lib(), "libtensorflow_framework.so.2"))
-        library["_ZN4absl12lts_2025012714SetMinLogLevelENS0_18LogSeverityAtLeastE"](int(level))
-
-
-_apply_log_level()
 
 
 def op_def(op: str) -> Any:

@@ -83,8 +83,9 @@ RESULT_SIZE = Reason(
     "the size of its result depends on the request",
     "Keep the size fixed: mask with tf.where(mask, x, 0), or state the number of segments.",
 )
+A_COMPILATION = "each value would be a compilation"  # By which the planner knows this reason.
 OPERAND = Reason(
-    "its {operand} depends on the request, and each value would be a compilation",
+    "its {operand} depends on the request, and " + A_COMPILATION,
     "Make its {operand} a constant, or compute it from shapes alone.",
 )
 UNSETTLED = Reason(

@@ -232,7 +232,7 @@ def _reason_if_compiled(node: Node, support: Support) -> Reason | None:
         for op, why in inner.reasons.items():
             stateful = any(tensor.dtype == types.RESOURCE for tensor in op.inputs) or is_random(op)
             if not op.bodies and (
-                stateful or why.endswith("a compilation") or inner.rules.veto(op)
+                stateful or why.endswith(reasons.A_COMPILATION) or inner.rules.veto(op)
             ):
                 return reasons.COMPILED_HOLDS.about(op=op.op, why=why)
     return None
