@@ -12,6 +12,8 @@ from tensorlift.runtime._options import AUTO, CLUSTER, CPU, GPU, TPU, Options
 from tensorlift.runtime._tensorflow import tf
 from tensorlift.tpu import _address
 
+PASSED_OVER = "was passed over, since this TensorFlow cannot drive one"
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -35,7 +37,7 @@ def choose(options: Options, job: Job) -> Choice:
     if asked == AUTO and (tpu := _address.find()):
         if tpu.target != _address.LOCAL or can_drive_a_tpu():
             return Choice(TPU, f"{tpu.source} points to {tpu.target!r}")
-        passed_over = f"; {tpu.source} was passed over, since this TensorFlow cannot drive one"
+        passed_over = f"; {tpu.source} {PASSED_OVER}"
 
     clustered = asked == CLUSTER or (asked == AUTO and _has_several_tasks(job))
     if clustered and not job.scheduler:

@@ -74,22 +74,25 @@ def setup(
 
     if options.log_level:
         _logs.unify(options.log_level)  # Importing adds handlers.
-    previous = current()
-    if previous and options == _last_options:
-        job, choice = previous.job, _choice.as_it_is(previous.hardware, previous.reason)
+    runtime = current()
+    if runtime and options == _last_options:
+        choice = _choice.as_it_is(runtime.hardware, runtime.reason)
     else:
         job, choice = _job_and_choice(options)
         _settings.apply_early(options, choice)
         strategy, job = _strategy(options, choice, job)
-        timeout = options.timeout or _PEER_TIMEOUT
-        summary = _summary(options)
-        previous = Runtime(
-            strategy, choice.hardware, choice.reason, job, _timeout=timeout, _summary=summary
+        runtime = Runtime(
+            strategy,
+            choice.hardware,
+            choice.reason,
+            job,
+            _timeout=options.timeout or _PEER_TIMEOUT,
+            _summary=_summary(options),
         )
-        _keras.mend(strategy, previous.workers, previous.rank, previous.barrier)
-    _settings.apply_late(options, choice)
+        _keras.mend(strategy, runtime.workers, runtime.rank, runtime.barrier)
+    _settings.apply_late(options, choice)  # After any op of ours, so that the seed is fresh.
     _last_options = options
-    return make_current(previous)
+    return make_current(runtime)
 
 
 def _job_and_choice(options: Options) -> tuple[Job, Choice]:
@@ -108,7 +111,7 @@ def _job_and_choice(options: Options) -> tuple[Job, Choice]:
     if choice.hardware in (CPU, GPU) and options.hardware == choice.hardware:
         if len(trainers(job)) > 1:
             _log.warning(f"{job.scheduler} lists several workers, but each will train alone.")
-    if "passed over" in choice.reason:
+    if _choice.PASSED_OVER in choice.reason:
         _log.warning(f"Using the {choice.hardware}: {choice.reason}. See tensorlift doctor.")
     return job, choice
 
