@@ -306,8 +306,9 @@ def start(dense, folder, *flags):
 
 def test_a_killed_run_resumes(dense, tmp_path, monkeypatch):
     process, x = start(dense, tmp_path)
+    assert any("records" in line for line in process.stderr)  # It follows the part.
     process.kill()
-    assert "records" in process.communicate()[1]
+    process.communicate()
     monkeypatch.chdir(tmp_path)
     assert 0 < predict(dense, "x.npy", "-o", "out")["resumed"] < len(x)
     assert_rows(dense, read("out"), x)

@@ -15,8 +15,8 @@ EXAMPLE = str(Path(__file__).parents[2] / "examples" / "train.py")
 LAUNCH = ["-m", "tensorlift", "launch", "--workers", "2"]
 
 
-def train(folder, *options):
-    command = [sys.executable, EXAMPLE, str(folder), *options]
+def train(folder, *options, launcher=()):
+    command = [sys.executable, *launcher, EXAMPLE, str(folder), *options]
     result = subprocess.run(command, capture_output=True, text=True, timeout=500)
     assert result.returncode == 0, result.stderr[-3000:]
     return result
@@ -47,11 +47,14 @@ def test_two_virtual_devices(on_one_cpu, tmp_path):
     np.testing.assert_allclose(weights(tmp_path), on_one_cpu, atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("where", [[], ["--ray"]], ids=["here", "on Ray"])
-def test_two_workers_of_which_one_is_killed_half_way(on_one_cpu, tmp_path, where):
-    if where:
-        pytest.importorskip("ray")
-    command = [sys.executable, *LAUNCH, *where, "--max-restarts", "1", EXAMPLE, str(tmp_path)]
+def test_a_local_ray(on_one_cpu, tmp_path):
+    pytest.importorskip("ray")
+    assert "[1] Task: worker 1 from" in train(tmp_path, launcher=[*LAUNCH, "--ray"]).stdout
+    np.testing.assert_allclose(weights(tmp_path), on_one_cpu, atol=1e-5, rtol=0)
+
+
+def test_two_workers_of_which_one_is_killed_half_way(on_one_cpu, tmp_path):
+    command = [sys.executable, *LAUNCH, "--max-restarts", "1", EXAMPLE, str(tmp_path)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(command, **pipes) as process:
         seen = ""

@@ -89,10 +89,10 @@ def test_ending_the_launcher_leaves_no_worker(script, number):
         "0.2",
         script(STUBBORN, "time.sleep(600)"),
     ]
-    restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, text=True, preexec_fn=restore
-    ) as process:
+    # A shell starts background jobs with SIGINT ignored, and children would inherit that.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        signal.signal(signal.SIGINT, previous)
         workers, children = zip(*(process.stdout.readline().split()[2:] for _ in "01"), strict=True)
         process.send_signal(number)
         process.communicate(timeout=60)
@@ -136,10 +136,10 @@ def test_a_command_line_that_cannot_be_parsed_still_gives_json():
     assert "--workers" in json.loads(result.stdout)["error"]
 
 
-def test_a_ray_cluster_is_sent_the_current_folder(script, tmp_path):
+def test_a_ray_cluster_is_sent_the_current_folder_and_reports_a_failure(script, tmp_path):
     pytest.importorskip("ray")
     (tmp_path / "beside.py").write_text("VALUE = 7")
-    path = script("import beside; print(beside.VALUE, sys.argv[1], os.getcwd())")
+    path = script("import beside; print(beside.VALUE, sys.argv[1], os.getcwd()); sys.exit('no')")
     with_a_cluster = """if True:
         import subprocess, sys
         from tensorlift import _ray
@@ -156,5 +156,6 @@ def test_a_ray_cluster_is_sent_the_current_folder(script, tmp_path):
         text=True,
         timeout=300,
     )
-    assert result.returncode == 0, result.stderr
+    assert result.returncode == 1, result.stderr
+    assert result.stdout.endswith("Worker 0 exited with 1, so all were stopped.\n  no\n")
     assert re.search(r"\[0\] 7 x (.*)", result.stdout)[1] != str(tmp_path)
