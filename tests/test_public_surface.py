@@ -87,7 +87,8 @@ def class_items(path, kind):
         yield from argument_items(path, kind)
     for name in members(kind):
         yield f"{path}.{name}"
-        if inspect.isroutine(method := getattr(kind, name, None)) and is_ours(method):
+        method = getattr(kind, name, None)
+        if inspect.isroutine(method) and callable(method) and is_ours(method):
             yield from argument_items(f"{path}.{name}", method)
     for name, inner in nested(kind).items():
         # A record that has a public name is listed under that.
