@@ -97,9 +97,6 @@ def test_ending_the_launcher_leaves_no_worker(script, number):
         process.send_signal(number)
         process.communicate(timeout=60)
     assert process.returncode == (-number if number == signal.SIGKILL else 128 + number)
-    if number == signal.SIGKILL:  # Linux ends the workers, and nobody is left to end theirs.
-        for pid in children:
-            os.kill(int(pid), signal.SIGKILL)
     assert_gone(workers + children)
 
 

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import ctypes
 import functools
 import os
 import signal
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,7 +18,9 @@ from tensorlift._records.base import Record
 
 Sink = Callable[[int, bool, bytes], None]  # The rank, whether it is standard error, and one line.
 _POLL, _TAIL = 0.02, 30
-_PR_SET_PDEATHSIG = 1
+# If we are killed outright, its input ends with no line, and it kills the worker's group. It runs
+# in the background, because Ray kills a dying process's own children.
+_GUARD = 'exec 3<&0; { read -r _ <&3 || kill -s KILL -- "-$1"; } &'
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,13 @@ class Worker:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             start_new_session=True,
-            preexec_fn=_dying_with_the_parent(),
+        )
+        self._guard = subprocess.Popen(
+            ["/bin/sh", "-c", _GUARD, "guard", str(self.process.pid)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
         )
         self._readers = [
             threading.Thread(target=self._read, args=(stream, is_error), daemon=True)
@@ -82,6 +88,7 @@ class Worker:
 
     def reap(self) -> None:
         self.process.wait()
+        self._guard.communicate(b"\n")
         for reader in self._readers:
             reader.join(2)  # Unless a daemon has left the session with the pipe.
 
@@ -120,10 +127,3 @@ def _stop(workers: Sequence[Worker], grace: float) -> None:
             worker.signal(signal.SIGKILL)
         for worker in workers:
             worker.reap()
-
-
-def _dying_with_the_parent() -> Callable[[], object] | None:
-    """A launcher that is killed outright cannot end its workers, so Linux is asked to."""
-    if sys.platform != "linux":
-        return None
-    return functools.partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, int(signal.SIGKILL))

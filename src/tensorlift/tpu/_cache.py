@@ -42,6 +42,7 @@ class Entry:
     def locked(self) -> Iterator[None]:
         """May be entered again by the thread that holds it."""
         with contextlib.ExitStack() as stack:
+            # A cache that is read-only, or on a file system without locks, must not stop a job.
             with contextlib.suppress(OSError, NotImplementedError):
                 self._file.parent.mkdir(parents=True, exist_ok=True)
                 lock = filelock.FileLock(self._file.with_suffix(".lock"), is_singleton=True)
